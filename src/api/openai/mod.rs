@@ -1,0 +1,1 @@
+//! OpenAI's APIs: wire shapes become turns, and events become frames.

@@ -1,0 +1,69 @@
+//! The settings of sandboxes, images and agents' programs.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+/// `[sandbox]`
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    pub backend: Backend,
+    /// The engine's socket; none tries the usual places.
+    pub socket: Option<PathBuf>,
+    /// The `[images.X]` of profiles that name none.
+    pub default_image: Option<String>,
+    /// The image that the built-in session image is built from.
+    pub base_image: Option<String>,
+    /// For a gateway in a container: the named volume that is mounted as its data directory.
+    pub data_volume: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    #[default]
+    Auto,
+    #[serde(alias = "podman")]
+    Docker,
+    #[serde(alias = "bwrap")]
+    Bubblewrap,
+}
+
+/// `[images.X]`: either `name`, or a `dockerfile` or `context` to build. Paths are absolute once loaded.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Image {
+    pub name: Option<String>,
+    pub dockerfile: Option<PathBuf>,
+    pub context: Option<PathBuf>,
+    pub build_args: BTreeMap<String, String>,
+}
+
+/// A path of the host that is shown in the sandbox.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    #[serde(default)]
+    pub writable: bool,
+}
+
+/// What a sandbox may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    /// In bytes.
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    pub pids: Option<u32>,
+}
+
+/// `[agents.X]`: a program of the user's, or a version other than the pinned one.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub path: Option<PathBuf>,
+    pub version: Option<String>,
+}

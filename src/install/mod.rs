@@ -1,0 +1,1 @@
+//! Installing agents into the data directory.

@@ -1,0 +1,15 @@
+//! A gateway that lets any OpenAI client talk to real coding agents, each in its own sandbox.
+//!
+//! `docs/architecture.md` is the map. The modules are public for the binary and the tests; the product's interface is
+//! its routes, commands and config keys.
+
+pub mod api;
+pub mod config;
+pub mod failure;
+pub mod id;
+pub mod install;
+pub mod link;
+pub mod runner;
+pub mod sandbox;
+pub mod session;
+pub mod turn;

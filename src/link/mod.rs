@@ -1,0 +1,40 @@
+//! The one byte stream between the gateway and a runner, and the types that cross it.
+//!
+//! `yamux` divides the stream, and each substream carries one HTTP exchange, so both ends are axum routers.
+//!
+//! The runner serves:
+//!
+//! | Route | Body | Answer |
+//! |---|---|---|
+//! | `GET /hello` | | [`Hello`] |
+//! | `PUT /agent` | [`Agent`] | 204. Says what to run; the agent starts with the first turn. Repeatable. |
+//! | `POST /turns` | [`Order`] | [`Receipt`] |
+//! | `POST /turns/{id}/interrupt` | | 204, also if that turn is over. The turn still ends with a result. |
+//! | `GET /journal?after=N` | | One [`Entry`] a line, from number N + 1, without end |
+//! | `DELETE /journal?through=N` | | 204. The gateway has stored these. |
+//! | `GET /logs?tail=N` | | [`Logs`] |
+//! | `POST /exec` | [`Exec`] | [`Executed`] |
+//! | `GET`, `PUT /archive/{home,workspace}` | tar | The directory's content, for a fork |
+//!
+//! The gateway serves `/model/{*path}`, which is the provider's API without its key.
+//!
+//! A refusal has a status of 400 or more and a [`Failure`](crate::failure::Failure) as its body, but on `/model`,
+//! where it has the provider's shape.
+
+mod mux;
+mod wire;
+
+pub use mux::{Error, Link, Side};
+pub use wire::*;
+
+/// Where things are inside every sandbox.
+pub mod place {
+    /// The agent's working directory.
+    pub const WORKSPACE: &str = "/workspace";
+    /// The agent's home. With the workspace, it is all that outlives the sandbox.
+    pub const HOME: &str = "/home/agent";
+    /// The socket on which the gateway listens, in a read-only directory.
+    pub const SOCKET: &str = "/run/moorage/link.sock";
+    /// The agent's installed files, read-only.
+    pub const AGENT: &str = "/opt/moorage/agent";
+}

@@ -1,0 +1,121 @@
+//! The bodies that cross the link. A runner may be older than its gateway, so a new field needs a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::id::TurnId;
+use crate::turn::{Event, Message, Settings};
+
+/// The build that this end is. A runner of another build is replaced when its session is idle.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The longest line of the journal. The runner cuts or divides events to fit.
+pub const MAX_ENTRY_BYTES: usize = 4 << 20;
+
+/// The largest [`Order`], history included.
+pub const MAX_ORDER_BYTES: usize = 256 << 20;
+
+/// What a runner says of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: String,
+    /// The last turn that it accepted, running or not.
+    pub last_turn: Option<TurnId>,
+}
+
+/// The ways of driving an agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Driver {
+    ClaudeCode,
+    Shell,
+}
+
+/// The agent of a session: what stays the same from turn to turn.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Agent {
+    pub driver: Driver,
+    /// The program's path inside the sandbox. The shell has none: it takes bash, or else sh.
+    #[serde(default)]
+    pub program: Option<String>,
+    /// The only tools of its own that the agent has; none means all.
+    #[serde(default)]
+    pub allow_tools: Option<Vec<String>>,
+    #[serde(default)]
+    pub deny_tools: Vec<String>,
+    /// Variables added to the agent's environment.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+}
+
+/// A turn for the agent to run.
+///
+/// The gateway's record decides what the agent remembers. `after` names the point to go on from, which is not always
+/// the last turn that the agent ran: a client may have edited its history, or the home may be a copy made for a fork.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    /// An order whose id was accepted before is accepted again and does nothing.
+    pub id: TurnId,
+    /// The turn at whose end the agent's context must stand; none means an empty context.
+    pub after: Option<TurnId>,
+    /// That context in full. If it is here, the runner builds the context from it and ignores its own.
+    #[serde(default)]
+    pub history: Option<Vec<Message>>,
+    /// The new messages: results for the open calls of the client's tools, then user messages. Never empty.
+    pub input: Vec<Message>,
+    pub settings: Settings,
+}
+
+/// A runner's answer to an [`Order`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Receipt {
+    /// The journal will have the turn's events, and then exactly one result, whatever goes wrong.
+    Accepted,
+    /// The runner has no context for `after`. Nothing ran; send the order again with `history`.
+    NeedsHistory,
+}
+
+/// One numbered event. A runner counts from 1.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub number: u64,
+    /// None for what happens between turns.
+    pub turn: Option<TurnId>,
+    pub event: Event,
+}
+
+/// The last lines of the agent's terminal, free of escape codes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Logs {
+    pub lines: Vec<String>,
+}
+
+/// A command to run in the workspace, without a shell.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Exec {
+    /// The program and its arguments.
+    #[schema(min_items = 1)]
+    pub command: Vec<String>,
+    /// Its standard input.
+    #[serde(default)]
+    pub stdin: Option<String>,
+    /// Seconds after which it is killed: 600 unless given, and 3,600 at most.
+    #[serde(default)]
+    #[schema(minimum = 1, maximum = 3600)]
+    pub timeout: Option<u64>,
+}
+
+/// What a command did.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Executed {
+    /// As a shell reports it: 127 if there is no such program, 128 + N after signal N.
+    pub exit_code: i32,
+    pub stdout: String,
+    pub stderr: String,
+    /// Whether output beyond 1 MiB a stream was dropped.
+    pub truncated: bool,
+    pub timed_out: bool,
+}

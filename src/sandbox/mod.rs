@@ -1,0 +1,82 @@
+//! Sandboxes: one trait, and a back end for each way of making one. Nothing here knows about agents.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+use utoipa::ToSchema;
+
+use crate::config::{Image, Limits, Mount};
+use crate::id::SessionId;
+
+/// What a sandbox is made of.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub session: SessionId,
+    /// None takes the default image.
+    pub image: Option<Image>,
+    /// A directory of the host that the user named; none gives the session one of its own.
+    pub workspace: Option<Workspace>,
+    pub read_only_workspace: bool,
+    /// The host's directory or program to show read-only at [`place::AGENT`](crate::link::place::AGENT).
+    pub agent: Option<PathBuf>,
+    pub mounts: Vec<Mount>,
+    pub limits: Limits,
+}
+
+/// A directory that must lie beneath `root`, however its links lead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub root: PathBuf,
+    pub path: PathBuf,
+}
+
+/// How a sandbox or an agent ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Exit {
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    /// The cause in words, such as "out of memory" or "killed by signal 9".
+    pub reason: String,
+}
+
+/// A way of making sandboxes.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// What it is, for people: "bubblewrap", "Podman 4.3.1 at /run/podman/podman.sock".
+    fn describe(&self) -> String;
+
+    /// Starts a sandbox with the runner in it, in place of any that the session still has.
+    async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>>;
+
+    /// The sandboxes that an earlier gateway left in this data directory, running or ended.
+    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>>;
+
+    /// Deletes the files of a session that has no sandbox. A workspace that the user named is left alone.
+    async fn erase(&self, session: &SessionId) -> anyhow::Result<()>;
+}
+
+/// One sandbox. It outlives this handle, and the gateway, unless it is stopped.
+#[async_trait]
+pub trait Sandbox: Send + Sync {
+    /// Waits for the runner's next connection. Safe to cancel.
+    async fn accept(&self) -> std::io::Result<Box<dyn Stream>>;
+
+    /// Waits, without polling, until the sandbox has ended. Safe to cancel and to repeat.
+    async fn exited(&self) -> Exit;
+
+    /// Sends TERM, and KILL after 5 s, then removes all but the session's files. Also needed after `exited`.
+    async fn stop(&self) -> anyhow::Result<()>;
+}
+
+/// The byte stream of a link.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// Opens the back end that the settings choose.
+pub async fn open(_settings: &crate::config::Sandbox, _data_dir: &Path) -> anyhow::Result<Arc<dyn Backend>> {
+    anyhow::bail!("no sandbox back end is built in")
+}

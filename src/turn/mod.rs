@@ -1,0 +1,11 @@
+//! What goes into a turn and what comes out of it: the words that the API, the store and every driver share.
+//!
+//! These types are stored as JSON. A field may be added with a default; none may be renamed.
+
+mod event;
+mod message;
+mod settings;
+
+pub use event::{Event, Outcome, StopReason, Usage};
+pub use message::{Message, Part, ToolCall};
+pub use settings::{Effort, Format, Settings, Tool, ToolChoice};

@@ -1,0 +1,66 @@
+//! What a client may change from one turn to the next.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The settings of one turn. Nothing carries over from the turn before.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Text added to the agent's own system prompt.
+    pub system: String,
+    /// The agent's name for a model; none leaves the choice to the agent.
+    pub model: Option<String>,
+    pub effort: Option<Effort>,
+    /// The client's tools.
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// Whether the reply may end with no more than one call of a client's tool.
+    pub single_call: bool,
+    pub format: Format,
+    /// The reply ends before the first of these.
+    pub stop: Vec<String>,
+}
+
+/// A tool that the client runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tool {
+    pub name: String,
+    pub description: String,
+    /// A JSON Schema of type `object`.
+    pub parameters: Value,
+}
+
+/// Which of the client's tools the agent must or may call. Its own tools are not affected.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+/// What the reply's text must be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    #[default]
+    Text,
+    JsonObject,
+    JsonSchema(Value),
+}
+
+/// How hard the model should think.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}

@@ -1,0 +1,9 @@
+//! The one test binary. It drives the real `moorage`, real agents and real engines; only the model is scripted.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod openai;
+mod runner;
+mod sandbox;
+mod sessions;
+mod support;

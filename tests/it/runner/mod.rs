@@ -1,0 +1,1 @@
+//! The runner and its drivers, from the gateway's end of the link.

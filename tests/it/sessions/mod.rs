@@ -1,0 +1,1 @@
+//! Sessions through the API: routing, hibernation, restarts and retries.
