@@ -1,1 +1,1 @@
-//! OpenAI's APIs, as clients see them.
+//! The OpenAI routes, as clients see them.

@@ -1,0 +1,197 @@
+//! A request that reached the model.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::{HeaderMap, Uri};
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use crate::support::within;
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: Arc<Value>,
+    pub received: Instant,
+    pub(super) ended: CancellationToken,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolResult {
+    pub id: String,
+    pub text: String,
+    pub is_error: bool,
+}
+
+impl Call {
+    pub(super) fn new(uri: Uri, headers: HeaderMap, body: Value) -> Self {
+        Self { uri, headers, body: Arc::new(body), received: Instant::now(), ended: CancellationToken::new() }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// `main`, `auxiliary`, `subagent` or `compaction`.
+    pub fn class(&self) -> &str {
+        self.header("x-claude-code-request-class").unwrap_or("main")
+    }
+
+    pub fn is_auxiliary(&self) -> bool {
+        self.class() == "auxiliary"
+    }
+
+    pub fn model(&self) -> &str {
+        string(&self.body["model"])
+    }
+
+    pub fn system(&self) -> String {
+        text(&blocks(&self.body["system"]))
+    }
+
+    /// The last text that the user wrote.
+    pub fn user_text(&self) -> String {
+        self.user_texts().pop().unwrap_or_default()
+    }
+
+    pub fn user_texts(&self) -> Vec<String> {
+        self.messages().into_iter().filter(|(role, _)| *role == "user").map(|(_, text)| text).collect()
+    }
+
+    /// Role and text of each message of the user or the assistant that has text, without the CLI's reminders.
+    pub fn messages(&self) -> Vec<(&str, String)> {
+        let texts = self.dialogue().map(|message| (string(&message["role"]), text(&blocks(&message["content"]))));
+        texts.filter(|(_, text)| !text.is_empty()).collect()
+    }
+
+    /// `messages` as lines like `user: hi`, to compare with an array of literals.
+    pub fn transcript(&self) -> Vec<String> {
+        self.messages().into_iter().map(|(role, text)| format!("{role}: {text}")).collect()
+    }
+
+    /// Whether `needle` is anywhere in the request.
+    pub fn mentions(&self, needle: &str) -> bool {
+        let quoted = json!(needle).to_string();
+        self.body.to_string().contains(&quoted[1..quoted.len() - 1])
+    }
+
+    /// The content blocks of a type, such as `image` or `tool_use`, from all messages.
+    pub fn blocks(&self, kind: &str) -> Vec<Value> {
+        self.dialogue().flat_map(|message| blocks(&message["content"])).filter(|block| block["type"] == kind).collect()
+    }
+
+    /// The names of the tools on offer.
+    pub fn tools(&self) -> Vec<&str> {
+        list(&self.body["tools"]).iter().map(|tool| string(&tool["name"])).collect()
+    }
+
+    /// The offered tool with this name, with or without its `mcp__SERVER__`.
+    pub fn tool(&self, name: &str) -> Option<&Value> {
+        let tools = list(&self.body["tools"]);
+        let suffix = format!("__{name}");
+        let served = || tools.iter().find(|tool| string(&tool["name"]).ends_with(&suffix));
+        tools.iter().find(|tool| tool["name"] == name).or_else(served)
+    }
+
+    /// The results that answer the model's last message. Empty when the call opens a turn.
+    pub fn tool_results(&self) -> Vec<ToolResult> {
+        let (_, blocks) = self.turns().pop().unwrap_or_default();
+        blocks.iter().filter(|block| block["type"] == "tool_result").map(tool_result).collect()
+    }
+
+    pub fn all_tool_results(&self) -> Vec<ToolResult> {
+        self.blocks("tool_result").iter().map(tool_result).collect()
+    }
+
+    /// Waits until the reply is sent or the caller has hung up.
+    pub async fn ended(&self) {
+        within("the end of a call of the model", self.ended.cancelled()).await;
+    }
+
+    fn dialogue(&self) -> impl Iterator<Item = &Value> {
+        list(&self.body["messages"]).iter().filter(|message| message["role"] != "system")
+    }
+
+    /// The API joins neighbours that have one role.
+    fn turns(&self) -> Vec<(&str, Vec<Value>)> {
+        let mut turns: Vec<(&str, Vec<Value>)> = Vec::new();
+        for message in self.dialogue() {
+            match turns.last_mut() {
+                Some((role, content)) if message["role"] == *role => content.extend(blocks(&message["content"])),
+                _ => turns.push((string(&message["role"]), blocks(&message["content"]))),
+            }
+        }
+        turns
+    }
+
+    /// What the real API would refuse.
+    pub(super) fn check(&self) -> Result<(), String> {
+        let turns = self.turns();
+        if turns.is_empty() {
+            return Err("messages: at least one message is required".into());
+        }
+        let mut seen = BTreeSet::new();
+        let mut open = Vec::new();
+        for (index, (_, blocks)) in turns.iter().enumerate() {
+            let of = |kind, field| -> Vec<&str> {
+                let found = blocks.iter().filter(|block| block["type"] == kind);
+                let mut values: Vec<_> = found.map(|block| string(&block[field])).collect();
+                values.sort_unstable();
+                values
+            };
+            if of("text", "text").contains(&"") {
+                return Err(format!("messages.{index}: text content blocks must be non-empty"));
+            }
+            let results = of("tool_result", "tool_use_id");
+            if results != open {
+                return Err(format!("messages.{index}: `tool_result` ids {results:?} follow `tool_use` ids {open:?}"));
+            }
+            open = of("tool_use", "id");
+            if !open.iter().all(|id| seen.insert(*id)) {
+                return Err(format!("messages.{index}: `tool_use` ids must be unique"));
+            }
+        }
+        if open.is_empty() { Ok(()) } else { Err(format!("`tool_use` ids {open:?} have no `tool_result`")) }
+    }
+}
+
+fn string(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn blocks(content: &Value) -> Vec<Value> {
+    if content.is_string() { vec![json!({"type": "text", "text": content})] } else { list(content).to_vec() }
+}
+
+fn text(blocks: &[Value]) -> String {
+    let texts = blocks.iter().filter_map(|block| block["text"].as_str()).map(without_reminders);
+    texts.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// The CLI puts its reminders in blocks of their own, or around a text with line breaks between.
+fn without_reminders(mut text: &str) -> &str {
+    const OPEN: &str = "<system-reminder>";
+    const CLOSE: &str = "</system-reminder>";
+    while let Some((_, rest)) = text.trim_start().strip_prefix(OPEN).and_then(|rest| rest.split_once(CLOSE)) {
+        text = rest.trim_start_matches('\n');
+    }
+    while let Some((rest, _)) = text.trim_end().strip_suffix(CLOSE).and_then(|rest| rest.rsplit_once(OPEN)) {
+        text = rest.trim_end_matches('\n');
+    }
+    text
+}
+
+fn tool_result(block: &Value) -> ToolResult {
+    ToolResult {
+        id: string(&block["tool_use_id"]).to_owned(),
+        text: text(&blocks(&block["content"])),
+        is_error: block["is_error"] == true,
+    }
+}
