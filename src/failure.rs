@@ -23,7 +23,7 @@ pub enum Code {
     IdempotencyConflict,
     /// Every sandbox that `max_running` allows is in use.
     TooManySessions,
-    /// The provider's rate or usage limit.
+    /// A rate or usage limit, the provider's or the API key's.
     RateLimitExceeded,
     ContextLengthExceeded,
     /// The provider refused its key, or there is none.

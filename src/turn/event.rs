@@ -26,6 +26,8 @@ pub enum Event {
     ToolResult { id: String, text: String, is_error: bool },
     /// A record of the agent's own, such as a compaction.
     System { subtype: String, text: String },
+    /// The agent's process ended though nobody had asked it to. The next turn starts it again.
+    AgentExit { code: Option<i32>, signal: Option<i32>, reason: String },
     /// What one model call used.
     Usage(Usage),
     /// The last event of a turn.
