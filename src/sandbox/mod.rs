@@ -1,15 +1,28 @@
 //! Sandboxes: one trait, and a back end for each way of making one. Nothing here knows about agents.
 
+mod bubblewrap;
+mod files;
+mod handle;
+mod plan;
+mod runtime;
+mod tree;
+mod workspace;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anyhow::Context;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use utoipa::ToSchema;
 
-use crate::config::{Image, Limits, Mount};
+use crate::config::{self, Image, Limits, Mount};
 use crate::id::SessionId;
+use bubblewrap::Bubblewrap;
+use files::Files;
+use runtime::Runtime;
+pub use workspace::Workspace;
 
 /// What a sandbox is made of.
 #[derive(Clone, Debug)]
@@ -26,13 +39,6 @@ pub struct Spec {
     pub limits: Limits,
 }
 
-/// A directory that must lie beneath `root`, however its links lead.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Workspace {
-    pub root: PathBuf,
-    pub path: PathBuf,
-}
-
 /// How a sandbox or an agent ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Exit {
@@ -47,6 +53,9 @@ pub struct Exit {
 pub trait Backend: Send + Sync {
     /// What it is, for people: "bubblewrap", "Podman 4.3.1 at /run/podman/podman.sock".
     fn describe(&self) -> String;
+
+    /// Refuses what a profile asks for and this back end cannot give. `start` does so too.
+    fn check(&self, image: Option<&Image>, limits: &Limits, mounts: &[Mount]) -> anyhow::Result<()>;
 
     /// Starts a sandbox with the runner in it, in place of any that the session still has.
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>>;
@@ -76,7 +85,24 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// Opens the back end that the settings choose.
-pub async fn open(_settings: &crate::config::Sandbox, _data_dir: &Path) -> anyhow::Result<Arc<dyn Backend>> {
-    anyhow::bail!("no sandbox back end is built in")
+/// Opens the back end that the settings choose. Its sandboxes run this very binary.
+pub async fn open(settings: &config::Sandbox, data_dir: &Path) -> anyhow::Result<Arc<dyn Backend>> {
+    open_with_runner(settings, data_dir, Path::new("/proc/self/exe")).await
+}
+
+/// The same for a program that is not `moorage` itself, and so must say where that is.
+pub async fn open_with_runner(
+    settings: &config::Sandbox,
+    data_dir: &Path,
+    runner: &Path,
+) -> anyhow::Result<Arc<dyn Backend>> {
+    let (data_dir, runner) = (data_dir.to_owned(), runner.to_owned());
+    let (runtime, files) = tokio::task::spawn_blocking(move || {
+        let files = Files::open(&data_dir)?;
+        anyhow::Ok((Runtime::keep(&runner, &files)?, files))
+    })
+    .await??;
+    anyhow::ensure!(settings.backend != config::Backend::Docker, "containers are not built in");
+    let found = Bubblewrap::find(files, runtime);
+    Ok(Arc::new(found.with_context(|| format!("there is no way to make a sandbox: {}", bubblewrap::HOW_TO_INSTALL))?))
 }

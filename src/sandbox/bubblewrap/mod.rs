@@ -1,0 +1,115 @@
+//! The back end with no daemon and no image: namespaces around the host's `/usr`, made by `bwrap`.
+
+mod arguments;
+mod process;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use async_trait::async_trait;
+
+use super::files::{Berth, Files};
+use super::handle::Handle;
+use super::plan::{self, User};
+use super::runtime::Runtime;
+use super::{Backend, Sandbox, Spec};
+use crate::config::{Image, Limits, Mount};
+use crate::id::SessionId;
+use process::Bwrap;
+
+pub const HOW_TO_INSTALL: &str = "install bubblewrap 0.8 or later (`apt install bubblewrap`, `dnf install bubblewrap`)";
+
+#[derive(Clone)]
+pub struct Bubblewrap {
+    program: PathBuf,
+    files: Files,
+    runtime: Runtime,
+}
+
+impl Bubblewrap {
+    /// None if `bwrap` is not on the path.
+    pub fn find(files: Files, runtime: Runtime) -> Option<Self> {
+        let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+        let mut programs = std::env::split_paths(&path).map(|dir| dir.join("bwrap"));
+        Some(Self { program: programs.find(|program| program.is_absolute() && program.is_file())?, files, runtime })
+    }
+
+    async fn launch(self, spec: Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
+        let berth = self.files.create_berth(&spec.session).context("cannot create the sandbox's directory")?;
+        let listener = berth.listen().context("cannot listen for the runner")?;
+        let (berth, command) = tokio::task::spawn_blocking(move || {
+            let binds = plan::prepare(&spec, &self.files, &berth, &self.runtime, User::current())?;
+            let command = arguments::build(self.program, binds, &berth, &self.files)?;
+            anyhow::Ok((berth, command))
+        })
+        .await??;
+        let process = Bwrap::spawn(command, &berth).await?;
+        Ok(Arc::new(Handle::new(process, berth, listener)))
+    }
+}
+
+/// Whether this back end made the sandbox.
+pub fn made(berth: &Berth) -> bool {
+    berth.join(process::STATUS).exists()
+}
+
+/// Takes over a sandbox. This needs no `bwrap`, so a gateway that has since moved to containers can do it too.
+pub async fn adopt(berth: Berth) -> anyhow::Result<Arc<dyn Sandbox>> {
+    Handle::adopt(Bwrap::find(&berth).await?, berth)
+}
+
+/// Stops the sandbox that a session has, if any, and removes its directory.
+pub async fn clear(files: &Files, session: &SessionId) -> anyhow::Result<()> {
+    match files.berth(session) {
+        Some(berth) if made(&berth) => adopt(berth).await?.stop().await,
+        Some(berth) => Ok(berth.remove()?),
+        None => Ok(()),
+    }
+}
+
+#[async_trait]
+impl Backend for Bubblewrap {
+    fn describe(&self) -> String {
+        "bubblewrap".into()
+    }
+
+    fn check(&self, image: Option<&Image>, limits: &Limits, mounts: &[Mount]) -> anyhow::Result<()> {
+        let asked = [
+            ("image", image.is_some()),
+            ("memory", limits.memory.is_some()),
+            ("cpus", limits.cpus.is_some()),
+            ("pids", limits.pids.is_some()),
+        ];
+        for (key, asked) in asked {
+            ensure!(!asked, "bubblewrap cannot honour `{key}`; remove that key, or use Docker or Podman");
+        }
+        plan::check(mounts, &self.files)
+    }
+
+    async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
+        self.check(spec.image.as_ref(), &spec.limits, &spec.mounts)?;
+        clear(&self.files, &spec.session).await?;
+        let started = self.clone().launch(spec.clone()).await;
+        if started.is_err() {
+            clear(&self.files, &spec.session).await?;
+        }
+        started
+    }
+
+    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+        let mut found = Vec::new();
+        for session in self.files.berthed()? {
+            match self.files.berth(&session) {
+                Some(berth) if made(&berth) => found.push((session, adopt(berth).await?)),
+                _ => clear(&self.files, &session).await?,
+            }
+        }
+        Ok(found)
+    }
+
+    async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {
+        clear(&self.files, session).await?;
+        self.files.erase(session).await
+    }
+}
