@@ -1,8 +1,10 @@
 //! Sandboxes: one trait, and a back end for each way of making one. Nothing here knows about agents.
 
 mod bubblewrap;
+mod docker;
 mod files;
 mod handle;
+mod launcher;
 mod plan;
 mod runtime;
 mod tree;
@@ -20,9 +22,14 @@ use utoipa::ToSchema;
 use crate::config::{self, Image, Limits, Mount};
 use crate::id::SessionId;
 use bubblewrap::Bubblewrap;
+use docker::{Containers, Engine};
 use files::Files;
 use runtime::Runtime;
 pub use workspace::Workspace;
+
+const HOW_TO_INSTALL_BUBBLEWRAP: &str = "install bubblewrap (`apt install bubblewrap`, `dnf install bubblewrap`)";
+const HOW_TO_START_AN_ENGINE: &str = "start Docker, or Podman's socket (`systemctl --user start podman.socket`), and \
+                                      name it as `socket` under [sandbox] if it is in an unusual place";
 
 /// What a sandbox is made of.
 #[derive(Clone, Debug)]
@@ -57,7 +64,7 @@ pub trait Backend: Send + Sync {
     /// Refuses what a profile asks for and this back end cannot give. `start` does so too.
     fn check(&self, image: Option<&Image>, limits: &Limits, mounts: &[Mount]) -> anyhow::Result<()>;
 
-    /// Starts a sandbox with the runner in it, in place of any that the session still has.
+    /// Starts a sandbox with the runner in it, in place of any that the session still has. Safe to cancel.
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>>;
 
     /// The sandboxes that an earlier gateway left in this data directory, running or ended.
@@ -102,7 +109,24 @@ pub async fn open_with_runner(
         anyhow::Ok((Runtime::keep(&runner, &files)?, files))
     })
     .await??;
-    anyhow::ensure!(settings.backend != config::Backend::Docker, "containers are not built in");
-    let found = Bubblewrap::find(files, runtime);
-    Ok(Arc::new(found.with_context(|| format!("there is no way to make a sandbox: {}", bubblewrap::HOW_TO_INSTALL))?))
+    let no_engine = match settings.backend {
+        config::Backend::Bubblewrap => None,
+        backend => match Engine::find(settings.socket.as_deref()).await {
+            Ok(engine) => return Ok(Arc::new(Containers::new(engine, settings, files, runtime).await?)),
+            Err(error) if backend == config::Backend::Docker => anyhow::bail!("{error:#}; {HOW_TO_START_AN_ENGINE}"),
+            Err(error) => Some(error),
+        },
+    };
+    let bubblewrap = Bubblewrap::find(files, runtime).with_context(|| match &no_engine {
+        Some(error) => format!(
+            "there is no way to make a sandbox ({error:#}): {HOW_TO_INSTALL_BUBBLEWRAP}, or {HOW_TO_START_AN_ENGINE}"
+        ),
+        None => format!("there is no `bwrap` on the PATH: {HOW_TO_INSTALL_BUBBLEWRAP}"),
+    })?;
+    match no_engine {
+        Some(error) if settings.socket.is_some() => tracing::warn!("{error:#}; bubblewrap is used instead"),
+        Some(error) => tracing::debug!("{error:#}"),
+        None => {}
+    }
+    Ok(Arc::new(bubblewrap))
 }

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 
 use super::files::{Berth, Files};
 use super::handle::Handle;
+use super::launcher::Launcher;
 use super::plan::{self, User};
 use super::runtime::Runtime;
 use super::{Backend, Sandbox, Spec};
@@ -18,13 +19,12 @@ use crate::config::{Image, Limits, Mount};
 use crate::id::SessionId;
 use process::Bwrap;
 
-pub const HOW_TO_INSTALL: &str = "install bubblewrap 0.8 or later (`apt install bubblewrap`, `dnf install bubblewrap`)";
-
 #[derive(Clone)]
 pub struct Bubblewrap {
     program: PathBuf,
     files: Files,
     runtime: Runtime,
+    launcher: Launcher,
 }
 
 impl Bubblewrap {
@@ -32,7 +32,8 @@ impl Bubblewrap {
     pub fn find(files: Files, runtime: Runtime) -> Option<Self> {
         let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
         let mut programs = std::env::split_paths(&path).map(|dir| dir.join("bwrap"));
-        Some(Self { program: programs.find(|program| program.is_absolute() && program.is_file())?, files, runtime })
+        let program = programs.find(|program| program.is_absolute() && program.is_file())?;
+        Some(Self { program, files, runtime, launcher: Launcher::default() })
     }
 
     async fn launch(self, spec: Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
@@ -89,12 +90,17 @@ impl Backend for Bubblewrap {
 
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
         self.check(spec.image.as_ref(), &spec.limits, &spec.mounts)?;
-        clear(&self.files, &spec.session).await?;
-        let started = self.clone().launch(spec.clone()).await;
-        if started.is_err() {
-            clear(&self.files, &spec.session).await?;
-        }
-        started
+        let (this, owned) = (self.clone(), spec.clone());
+        let start = async move {
+            let (files, session) = (this.files.clone(), owned.session.clone());
+            clear(&files, &session).await?;
+            let started = this.launch(owned).await;
+            if started.is_err() {
+                clear(&files, &session).await?;
+            }
+            started
+        };
+        self.launcher.run(&spec.session, start).await
     }
 
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
@@ -109,6 +115,7 @@ impl Backend for Bubblewrap {
     }
 
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {
+        let _turn = self.launcher.turn(session).await;
         clear(&self.files, session).await?;
         self.files.erase(session).await
     }

@@ -1,0 +1,223 @@
+//! The back end for Docker and Podman, through the API that they share.
+
+mod container;
+mod context;
+mod engine;
+mod ignore;
+mod images;
+mod settings;
+mod user;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use async_trait::async_trait;
+use bollard::models::ContainerCreateBody;
+use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions};
+use tokio::sync::Mutex;
+
+use super::files::Files;
+use super::handle::{Handle, Process};
+use super::launcher::Launcher;
+use super::plan::{self, Bind};
+use super::runtime::Runtime;
+use super::{Backend, Sandbox, Spec, bubblewrap};
+use crate::config::{self, Image, Limits, Mount};
+use crate::id::SessionId;
+use container::Container;
+pub use engine::Engine;
+use engine::found;
+use images::Images;
+use user::{Accounts, Identity};
+
+/// The labels of a container: its gateway's data directory, as the engine's host sees it, and its session.
+const GATEWAY_LABEL: &str = "moorage.gateway";
+const SESSION_LABEL: &str = "moorage.session";
+/// How many images' accounts are remembered.
+const MAX_REMEMBERED: usize = 64;
+
+#[derive(Clone)]
+pub struct Containers {
+    engine: Engine,
+    files: Files,
+    runtime: Runtime,
+    /// Where the engine finds the data directory, if the gateway is in a container.
+    volume: Option<PathBuf>,
+    /// The value of [`GATEWAY_LABEL`].
+    gateway: String,
+    images: Images,
+    accounts: Arc<Mutex<HashMap<String, Accounts>>>,
+    launcher: Launcher,
+}
+
+impl Containers {
+    pub async fn new(
+        engine: Engine,
+        settings: &config::Sandbox,
+        files: Files,
+        runtime: Runtime,
+    ) -> anyhow::Result<Self> {
+        let mut volume = None;
+        if let Some(name) = &settings.data_volume {
+            let inspected = engine.client.inspect_volume(name).await;
+            let inspected = inspected.with_context(|| format!("cannot use [sandbox] data_volume = {name:?}"))?;
+            volume = Some(PathBuf::from(inspected.mountpoint));
+        }
+        let gateway = volume.as_deref().unwrap_or(files.data()).display().to_string();
+        let images = Images::new(engine.client.clone(), settings.base_image.clone(), files.data().to_owned());
+        let (accounts, launcher) = Default::default();
+        Ok(Self { engine, files, runtime, volume, gateway, images, accounts, launcher })
+    }
+
+    fn name(&self, session: &SessionId) -> String {
+        format!("moorage-{}-{}", session.digits(), &blake3::hash(self.gateway.as_bytes()).to_hex()[..8])
+    }
+
+    fn labels(&self, session: &SessionId) -> HashMap<String, String> {
+        [(GATEWAY_LABEL.into(), self.gateway.clone()), (SESSION_LABEL.into(), session.to_string())].into()
+    }
+
+    fn container(&self, id: String) -> Container {
+        Container { client: self.engine.client.clone(), id }
+    }
+
+    async fn create(&self, session: &SessionId, body: ContainerCreateBody) -> anyhow::Result<Container> {
+        let options = CreateContainerOptions { name: Some(self.name(session)), ..Default::default() };
+        let created = self.engine.client.create_container(Some(options), body).await;
+        Ok(self.container(created.context("cannot create a container")?.id))
+    }
+
+    /// The container that is asked carries the session's name and labels, so it is cleared away like any other.
+    async fn accounts(&self, session: &SessionId, image: &str) -> anyhow::Result<Accounts> {
+        let mut remembered = self.accounts.lock().await;
+        if let Some(accounts) = remembered.get(image) {
+            return Ok(accounts.clone());
+        }
+        let body = ContainerCreateBody {
+            image: Some(image.into()),
+            cmd: Some(vec!["never-started".into()]),
+            labels: Some(self.labels(session)),
+            ..Default::default()
+        };
+        let asked = self.create(session, body).await?;
+        let accounts = Accounts::read(&asked).await.context("cannot read the image's users")?;
+        asked.remove().await?;
+        if remembered.len() == MAX_REMEMBERED {
+            remembered.clear();
+        }
+        remembered.insert(image.into(), accounts.clone());
+        Ok(accounts)
+    }
+
+    async fn launch(&self, spec: Spec, image: String) -> anyhow::Result<Arc<dyn Sandbox>> {
+        let accounts = self.accounts(&spec.session, &image).await?;
+        let berth = self.files.create_berth(&spec.session).context("cannot create the sandbox's directory")?;
+        let listener = berth.listen().context("cannot listen for the runner")?;
+        let (this, session) = (self.clone(), spec.session.clone());
+        let (berth, body) = tokio::task::spawn_blocking(move || {
+            let identity = Identity::choose(&this.engine, this.volume.is_some(), &spec);
+            let (passwd, group) = (identity.inside.passwd(&accounts.passwd), identity.inside.group(&accounts.group));
+            let mut binds = plan::prepare(&spec, &this.files, &berth, &this.runtime, identity.outside)?;
+            for (name, content) in [("passwd", passwd), ("group", group)] {
+                binds.push(Bind::new(berth.write(name, &content)?, format!("/etc/{name}"), false));
+            }
+            for bind in &mut binds {
+                if let (Some(volume), Ok(below)) = (&this.volume, bind.source.strip_prefix(this.files.data())) {
+                    bind.source = volume.join(below);
+                }
+            }
+            let labels = this.labels(&spec.session);
+            anyhow::Ok((berth, settings::build(&this.engine, &image, identity, &binds, &spec.limits, labels)?))
+        })
+        .await??;
+        let container = self.create(&session, body).await?;
+        self.engine.client.start_container(&container.id, None).await.context("cannot start a container")?;
+        Ok(Arc::new(Handle::new(container, berth, listener)))
+    }
+
+    /// Stops and removes whatever sandbox a session has, of either back end.
+    async fn clear(&self, session: &SessionId) -> anyhow::Result<()> {
+        let inspected = found(self.engine.client.inspect_container(&self.name(session), None).await);
+        let ours = inspected.context("the engine does not answer")?.and_then(|container| {
+            (container.config?.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id?)
+        });
+        match (ours.map(|id| self.container(id)), self.files.berth(session)) {
+            (Some(container), Some(berth)) if !bubblewrap::made(&berth) => {
+                Handle::adopt(container, berth)?.stop().await?;
+            }
+            (Some(container), _) => container.remove().await?,
+            (None, _) => {}
+        }
+        bubblewrap::clear(&self.files, session).await
+    }
+}
+
+#[async_trait]
+impl Backend for Containers {
+    fn describe(&self) -> String {
+        self.engine.description.clone()
+    }
+
+    fn check(&self, image: Option<&Image>, limits: &Limits, mounts: &[Mount]) -> anyhow::Result<()> {
+        image.map(images::check).transpose()?;
+        self.engine.check(limits)?;
+        plan::check(mounts, &self.files)
+    }
+
+    async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
+        self.check(spec.image.as_ref(), &spec.limits, &spec.mounts)?;
+        let image = self.images.ensure(spec.image.as_ref()).await?;
+        let (this, owned) = (self.clone(), spec.clone());
+        let start = async move {
+            let session = owned.session.clone();
+            this.clear(&session).await?;
+            let started = this.launch(owned, image).await;
+            if started.is_err()
+                && let Err(error) = this.clear(&session).await
+            {
+                tracing::warn!("cannot clear away the sandbox of {session}: {error:#}");
+            }
+            started
+        };
+        self.launcher.run(&spec.session, start).await
+    }
+
+    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+        // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
+        let filters = [("label".to_owned(), vec![GATEWAY_LABEL.to_owned()])].into();
+        let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
+        let listed = self.engine.client.list_containers(Some(options)).await.context("cannot list the containers")?;
+        let ours = listed.into_iter().filter_map(|container| {
+            let labels = container.labels.filter(|labels| labels.get(GATEWAY_LABEL) == Some(&self.gateway))?;
+            Some((SessionId::parse(labels.get(SESSION_LABEL)?)?, self.container(container.id?)))
+        });
+        let mut containers: HashMap<_, _> = ours.collect();
+
+        let mut adopted = Vec::new();
+        for session in self.files.berthed()? {
+            let Some(berth) = self.files.berth(&session) else { continue };
+            if bubblewrap::made(&berth) {
+                adopted.push((session, bubblewrap::adopt(berth).await?));
+            } else if let Some(container) = containers.remove(&session) {
+                adopted.push((session, Handle::adopt(container, berth)?));
+            } else {
+                berth.remove()?;
+            }
+        }
+        // These have lost the directory of their socket, so no gateway can reach them.
+        for container in containers.values() {
+            container.remove().await?;
+        }
+        Ok(adopted)
+    }
+
+    async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {
+        let _turn = self.launcher.turn(session).await;
+        if self.files.berth(session).is_some() {
+            self.clear(session).await?;
+        }
+        self.files.erase(session).await
+    }
+}

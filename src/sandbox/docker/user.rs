@@ -1,0 +1,75 @@
+//! Who a container runs as, and that user's entry among the image's own.
+
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+
+use bollard::query_parameters::DownloadFromContainerOptions;
+use futures::StreamExt;
+
+use super::container::Container;
+use super::engine::{Engine, found};
+use crate::sandbox::Spec;
+use crate::sandbox::plan::User;
+
+/// For a gateway that is root. By custom no account of a host has this id.
+const UNPRIVILEGED: User = User { uid: 65532, gid: 65532 };
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub inside: User,
+    /// Whose the files that it makes are, as the gateway sees them.
+    pub outside: User,
+    /// Whether to ask rootless Podman to map the host's user to the same id.
+    pub keep_id: bool,
+}
+
+impl Identity {
+    /// A gateway that is `contained` in the same engine has the same map of ids as its sandboxes.
+    pub fn choose(engine: &Engine, contained: bool, spec: &Spec) -> Self {
+        let me = User::current();
+        if engine.rootless && !contained {
+            // Rootless Docker maps the host's user to 0 and to nothing else.
+            let inside = if engine.podman { me } else { User { uid: 0, gid: 0 } };
+            return Self { inside, outside: me, keep_id: engine.podman };
+        }
+        let user = if me.uid == 0 { owner_of_shared_files(spec).unwrap_or(UNPRIVILEGED) } else { me };
+        Self { inside: user, outside: user, keep_id: false }
+    }
+}
+
+fn owner_of_shared_files(spec: &Spec) -> Option<User> {
+    let workspace = spec.workspace.iter().map(|workspace| workspace.root.join(&workspace.path));
+    let mounts = spec.mounts.iter().filter(|mount| mount.writable).map(|mount| mount.source.clone());
+    let first = workspace.chain(mounts).next()?.metadata().ok()?;
+    Some(User { uid: first.uid(), gid: first.gid() })
+}
+
+/// An image's `/etc/passwd` and `/etc/group`, empty where it has none.
+#[derive(Clone)]
+pub struct Accounts {
+    pub passwd: String,
+    pub group: String,
+}
+
+impl Accounts {
+    /// Reads them from a container that has not been started.
+    pub async fn read(container: &Container) -> anyhow::Result<Self> {
+        Ok(Self { passwd: file(container, "/etc/passwd").await?, group: file(container, "/etc/group").await? })
+    }
+}
+
+async fn file(container: &Container, path: &str) -> anyhow::Result<String> {
+    let options = DownloadFromContainerOptions { path: path.into() };
+    let mut chunks = container.client.download_from_container(&container.id, Some(options));
+    let mut archive = Vec::new();
+    while let Some(chunk) = found(chunks.next().await.transpose())?.flatten() {
+        archive.extend_from_slice(&chunk);
+        anyhow::ensure!(archive.len() <= MAX_FILE_BYTES, "the image's {path} is larger than 1 MiB");
+    }
+    let mut content = Vec::new();
+    if let Some(entry) = tar::Archive::new(&archive[..]).entries()?.next() {
+        entry?.read_to_end(&mut content)?;
+    }
+    Ok(String::from_utf8_lossy(&content).into_owned())
+}
