@@ -1,1 +1,4 @@
-//! What each back end promises.
+//! Sandboxes, on bubblewrap, Podman and Docker.
+
+#[allow(dead_code)]
+pub mod engines;

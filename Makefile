@@ -1,0 +1,24 @@
+# `make run` serves; pass it options with ARGS="--listen 127.0.0.1:9000".
+# `make test ARGS=sandbox` runs the tests whose names hold that word.
+
+.PHONY: run build test bench faults lint
+
+run: build
+	@command -v bwrap >/dev/null || scripts/packages bwrap:bubblewrap || echo "Going on: Docker or Podman will do too."
+	cargo run --quiet --release --locked -- serve $(ARGS)
+
+build:
+	@scripts/toolchain
+	cargo build --release --locked
+
+test:
+	scripts/prepared cargo test --locked $(ARGS)
+
+bench:
+	scripts/prepared cargo bench --locked $(ARGS)
+
+faults:
+	MOORAGE_FAULT_TURNS=200 scripts/prepared cargo test --locked --test it faults -- --nocapture
+
+lint:
+	scripts/lint
