@@ -1,6 +1,51 @@
-//! What runs inside a sandbox.
+//! What runs inside a sandbox: the agent, its journal, and the runner's end of the link.
 
-/// Runs as the sandbox's first process until it is told to stop.
-pub fn main() -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("no driver is built in")
+#![allow(dead_code)]
+
+mod agents;
+mod format;
+mod init;
+mod journal;
+mod marks;
+mod reply;
+mod routes;
+mod terminal;
+mod turns;
+mod uplink;
+mod workspace;
+
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs as the sandbox's first process until it is told to stop. No thread may exist yet.
+pub fn main() -> anyhow::Result<ExitCode> {
+    let owns_sandbox = rustix::process::getpid().is_init();
+    if owns_sandbox && let Some(code) = init::split()? {
+        return Ok(code);
+    }
+    // The caller may have set up logging already.
+    let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false).try_init();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(serve(owns_sandbox));
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(owns_sandbox: bool) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let turns = Arc::new(turns::Turns::new(agents::Berth::default()));
+    tokio::spawn(turns.berth.uplink.clone().keep(routes::router(turns.clone())));
+    terminate.recv().await;
+    turns.close().await;
+    if owns_sandbox {
+        init::end_other_processes().await;
+    }
+    Ok(())
+}
+
+/// A panic in one task is no reason for the others to stop.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,0 +1,123 @@
+//! The `shell` agent: each message is a command line in one lasting shell.
+
+mod output;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rustix::process::Signal;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use self::output::Output;
+use super::{Berth, Context, Driver, End};
+use crate::failure::{Code, Failure};
+use crate::link::{Agent, place};
+use crate::runner::reply::Reply;
+use crate::runner::terminal::Terminal;
+use crate::turn::{Message, Settings, StopReason};
+
+/// A command is sourced from a file, so that no length, key or open quote in it can upset the terminal.
+const COMMAND_FILE: &str = "/tmp/.moorage-command";
+const START: &str = "command -v bash >/dev/null && exec bash --noprofile --norc --noediting +o history -i; exec sh -i";
+/// The time between the steps of an interrupt: Ctrl+C, killing the job, killing the shell.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Shell {
+    agent: Agent,
+    berth: Berth,
+    terminal: Option<Terminal>,
+}
+
+impl Shell {
+    pub fn new(agent: Agent, berth: Berth) -> Self {
+        Self { agent, berth, terminal: None }
+    }
+
+    fn start(&self) -> anyhow::Result<Terminal> {
+        let command = pty_process::Command::new("/bin/sh").args(["-c", START]).current_dir(place::WORKSPACE);
+        let quiet = [("TERM", "dumb"), ("PAGER", "cat"), ("PS1", ""), ("PS2", "")];
+        Terminal::spawn(command.envs(super::environment()).envs(quiet).envs(&self.agent.env), &self.berth)
+    }
+
+    /// Runs one command, and gives its status unless it was halted.
+    async fn execute(&mut self, command: &str, reply: &mut Reply) -> anyhow::Result<Option<i32>> {
+        std::fs::write(COMMAND_FILE, command.replace("\r\n", "\n") + "\n")?;
+        let mut terminal = match self.terminal.take() {
+            Some(terminal) if !terminal.has_exited() => terminal,
+            _ => self.start()?,
+        };
+        let mut output = Output::new();
+        let mut chunks = terminal.listen();
+        self.berth.screen.show(format!("$ {}\r\n", command.lines().next().unwrap_or_default()).as_bytes());
+        reply.acted = true;
+        terminal.press(&output.line_that_runs(COMMAND_FILE)).await;
+
+        let halt = reply.halt();
+        let (mut steps, mut next_step) = (0, Instant::now());
+        let status = loop {
+            tokio::select! {
+                biased;
+                () = async { halt.cancelled().await; sleep_until(next_step).await }, if output.has_begun() => {
+                    match steps {
+                        0 => terminal.press("\x03").await,
+                        1 => terminal.kill_job(),
+                        _ => {
+                            terminal.kill_job();
+                            terminal.signal(Signal::KILL);
+                        }
+                    }
+                    (steps, next_step) = (steps + 1, Instant::now() + PATIENCE);
+                }
+                Some(chunk) = chunks.recv() => {
+                    let (text, status) = output.read(&chunk);
+                    if !halt.is_cancelled() {
+                        reply.text(&text).await;
+                    }
+                    if let Some(status) = status {
+                        break status;
+                    }
+                }
+                exit = terminal.exited() => break exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)),
+            }
+        };
+        self.terminal = Some(terminal);
+        Ok((!halt.is_cancelled()).then_some(status))
+    }
+}
+
+#[async_trait]
+impl Driver for Shell {
+    /// A shell remembers nothing that could be given to it, and a history must never be run.
+    async fn seek(&mut self, _: Context) -> bool {
+        true
+    }
+
+    async fn run(&mut self, input: Vec<Message>, _: Arc<Settings>, reply: &mut Reply) -> Result<End, Failure> {
+        // Running commands is the shell's only tool.
+        if self.agent.allow_tools.as_ref().is_some_and(Vec::is_empty) {
+            return Ok(End::new(StopReason::EndTurn));
+        }
+        reply.next_message();
+        for message in input.iter().filter(|message| matches!(message, Message::User { .. })) {
+            let status = self.execute(&message.text(), reply).await;
+            match status.map_err(|e| Failure::new(Code::AgentFailed, format!("The shell cannot be run: {e:#}")))? {
+                None => return Ok(End::new(StopReason::Interrupted)),
+                Some(0) => {}
+                Some(status) => {
+                    let open_line = !reply.message().is_empty() && !reply.message().ends_with('\n');
+                    reply.text(&format!("{}[exit {status}]\n", if open_line { "\n" } else { "" })).await;
+                }
+            }
+        }
+        Ok(End::new(StopReason::EndTurn))
+    }
+
+    async fn stop(&mut self) {
+        if let Some(terminal) = self.terminal.take() {
+            // An interactive shell ignores TERM, and would pass HUP on to its jobs before they got their TERM.
+            terminal.signal(Signal::KILL);
+            let _ = timeout(PATIENCE, terminal.exited()).await;
+        }
+    }
+}

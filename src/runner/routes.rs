@@ -1,0 +1,92 @@
+//! The routes that the runner serves to the gateway. [`crate::link`] lists them.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{DefaultBodyLimit, Path, Query, Request, State};
+use axum::http::{Method, StatusCode};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{get, post, put};
+use axum::{Json, Router};
+use serde::Deserialize;
+
+use super::turns::Turns;
+use crate::failure::{Code, Failure};
+use crate::id::TurnId;
+use crate::link::{Agent, Hello, Logs, MAX_ORDER_BYTES, Order, Receipt, VERSION};
+
+const DEFAULT_TAIL: usize = 20;
+
+type Runner = State<Arc<Turns>>;
+type Refusal = (StatusCode, Json<Failure>);
+
+pub fn router(turns: Arc<Turns>) -> Router {
+    Router::new()
+        .route("/hello", get(hello))
+        .route("/agent", put(set_agent))
+        .route("/turns", post(order))
+        .route("/turns/{id}/interrupt", post(interrupt))
+        .route("/journal", get(follow).delete(trim))
+        .route("/logs", get(logs))
+        .with_state(turns.clone())
+        .merge(super::workspace::router())
+        .layer(middleware::from_fn_with_state(turns, settle_before_copying))
+        .layer(DefaultBodyLimit::max(MAX_ORDER_BYTES))
+}
+
+#[derive(Deserialize)]
+struct Range {
+    after: Option<u64>,
+    through: Option<u64>,
+    tail: Option<usize>,
+}
+
+async fn hello(State(turns): Runner) -> Json<Hello> {
+    Json(Hello { version: VERSION.to_owned(), last_turn: turns.last_turn() })
+}
+
+async fn set_agent(State(turns): Runner, agent: Result<Json<Agent>, JsonRejection>) -> Result<StatusCode, Refusal> {
+    turns.set_agent(agent.map_err(unreadable)?.0);
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn order(State(turns): Runner, order: Result<Json<Order>, JsonRejection>) -> Result<Json<Receipt>, Refusal> {
+    // In a task of its own, so that a link that drops cannot leave the driver half way.
+    let receipt = tokio::spawn(turns.order(order.map_err(unreadable)?.0)).await;
+    let receipt = receipt.map_err(Failure::internal).flatten();
+    receipt.map(Json).map_err(|failure| (StatusCode::INTERNAL_SERVER_ERROR, Json(failure)))
+}
+
+async fn interrupt(State(turns): Runner, Path(id): Path<TurnId>) -> StatusCode {
+    turns.interrupt(&id);
+    StatusCode::NO_CONTENT
+}
+
+async fn follow(State(turns): Runner, Query(range): Query<Range>) -> Body {
+    Body::from_stream(turns.berth.journal.follow(range.after.unwrap_or(0)))
+}
+
+async fn trim(State(turns): Runner, Query(range): Query<Range>) -> StatusCode {
+    turns.berth.journal.trim(range.through.unwrap_or(0));
+    StatusCode::NO_CONTENT
+}
+
+async fn logs(State(turns): Runner, Query(range): Query<Range>) -> Json<Logs> {
+    Json(Logs { lines: turns.berth.screen.tail(range.tail.unwrap_or(DEFAULT_TAIL)) })
+}
+
+/// A fork may be asked for right after a result, when the agent has not written its transcript yet.
+async fn settle_before_copying(State(turns): Runner, request: Request, next: Next) -> Response {
+    if request.method() == Method::GET && request.uri().path() == "/archive/home" {
+        turns.settle().await;
+    }
+    next.run(request).await
+}
+
+fn unreadable(rejection: JsonRejection) -> Refusal {
+    let too_large = rejection.status() == StatusCode::PAYLOAD_TOO_LARGE;
+    let code = if too_large { Code::RequestTooLarge } else { Code::Internal };
+    (rejection.status(), Json(Failure::new(code, format!("The runner cannot read the request: {rejection}"))))
+}

@@ -1,0 +1,78 @@
+//! The runner's link to the gateway, made again whenever it drops.
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::{HeaderMap, Method, Request, Response, Uri, header};
+use bytes::Bytes;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+
+use crate::link::{self, Link, Side, place};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Default)]
+pub struct Uplink {
+    link: watch::Sender<Option<Link>>,
+}
+
+/// A call of the provider's API, which can be sent more than once.
+#[derive(Clone)]
+pub struct ModelCall {
+    pub method: Method,
+    /// As the provider knows it, such as `/v1/messages?beta=true`.
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Uplink {
+    /// Serves `router` to one gateway after another, for ever.
+    pub async fn keep(self, router: Router) {
+        loop {
+            let link = Link::new(next_stream().await, Side::Runner, router.clone());
+            self.link.send_replace(Some(link.clone()));
+            link.closed().await;
+            self.link.send_replace(None);
+            tokio::time::sleep(FIRST_PAUSE).await;
+        }
+    }
+
+    /// Passes a call to the gateway's model proxy. While there is no gateway, the call waits for the next one.
+    pub async fn call_model(&self, call: &ModelCall) -> Result<Response<Body>, link::Error> {
+        let path = call.uri.path_and_query().map_or("/", |path| path.as_str());
+        let mut links = self.link.subscribe();
+        loop {
+            let request = Request::builder().method(&call.method).uri(format!("/model{path}"));
+            let mut request =
+                request.body(Body::from(call.body.clone())).map_err(|e| link::Error::Garbled(e.to_string()))?;
+            *request.headers_mut() = call.headers.clone();
+            // The body may have been changed, and the answer is read on its way.
+            for name in [header::HOST, header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
+                request.headers_mut().remove(name);
+            }
+            request.headers_mut().remove(header::ACCEPT_ENCODING);
+            let up = links.wait_for(|link| link.as_ref().is_some_and(|link| !link.is_closed())).await;
+            let link = up.ok().and_then(|link| link.clone()).ok_or(link::Error::Down)?;
+            match link.send(request).await {
+                Err(_) if link.is_closed() => {}
+                answer => return answer,
+            }
+        }
+    }
+}
+
+/// Where the link's next stream comes from.
+async fn next_stream() -> UnixStream {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        if let Ok(stream) = UnixStream::connect(place::SOCKET).await {
+            return stream;
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
