@@ -74,4 +74,8 @@ impl KeyId {
     pub fn admin() -> Self {
         Self(format!("{}{}", Self::PREFIX, "0".repeat(32)))
     }
+
+    pub fn is_admin(&self) -> bool {
+        self.digits().bytes().all(|digit| digit == b'0')
+    }
 }

@@ -3,13 +3,20 @@
 //! `docs/architecture.md` is the map. The modules are public for the binary and the tests; the product's interface is
 //! its routes, commands and config keys.
 
+pub mod access;
 pub mod api;
+pub mod cli;
 pub mod config;
+pub mod conversation;
+pub mod egress;
 pub mod failure;
 pub mod id;
 pub mod install;
 pub mod link;
+pub mod lock;
+pub mod name;
 pub mod runner;
 pub mod sandbox;
 pub mod session;
+pub mod store;
 pub mod turn;

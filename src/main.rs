@@ -1,5 +1,5 @@
 //! The one binary: the gateway, its commands, and the runner inside each sandbox.
 
-fn main() -> anyhow::Result<std::process::ExitCode> {
-    moorage::runner::main()
+fn main() -> std::process::ExitCode {
+    moorage::cli::main()
 }

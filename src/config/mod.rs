@@ -1,5 +1,71 @@
 //! Settings and profiles.
 
+mod file;
+mod profile;
+mod provider;
+mod roles;
 mod sandbox;
+mod sessions;
+#[cfg(test)]
+mod tests;
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+pub use profile::{Choice, Profile};
+pub use provider::Provider;
 pub use sandbox::{Agent, Backend, Image, Limits, Mount, Sandbox};
+pub use sessions::Sessions;
+
+/// The gateway's settings, checked, with the built-in profiles and providers filled in.
+#[derive(Debug)]
+pub struct Config {
+    pub listen: String,
+    /// How clients reach the gateway, for the links in replies.
+    pub public_url: Option<String>,
+    /// The origins whose pages may call the API, or `*`.
+    pub cors_origins: Vec<String>,
+    pub default_profile: String,
+    pub sandbox: Sandbox,
+    pub sessions: Sessions,
+    pub agents: BTreeMap<String, Agent>,
+    pub images: BTreeMap<String, Image>,
+    pub profiles: BTreeMap<String, Arc<Profile>>,
+}
+
+/// Looks up an environment variable.
+pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+impl Config {
+    /// Reads the named file, or else the one in the usual place if it is there.
+    pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
+        let usual = xdg("XDG_CONFIG_HOME", ".config").ok().map(|dir| dir.join("config.toml"));
+        let env = |name: &str| std::env::var(name).ok();
+        let Some(path) = named.or(usual.as_deref().filter(|path| path.exists())) else {
+            return Self::parse("", Path::new("/"), &env);
+        };
+        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::parse(&text, &std::path::absolute(path)?, &env)
+    }
+
+    /// The settings of an agent's program, which need not be in the file.
+    pub fn agent(&self, name: &str) -> Agent {
+        self.agents.get(name).cloned().unwrap_or_default()
+    }
+}
+
+/// The data directory: the named one, or else the usual place.
+pub fn data_dir(named: Option<&Path>) -> anyhow::Result<PathBuf> {
+    match named {
+        Some(dir) => Ok(std::path::absolute(dir)?),
+        None => xdg("XDG_DATA_HOME", ".local/share"),
+    }
+}
+
+fn xdg(variable: &str, below_home: &str) -> anyhow::Result<PathBuf> {
+    let set = std::env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let base = set.or_else(|| Some(std::env::home_dir()?.join(below_home)));
+    Ok(base.context("there is no home directory; pass --data-dir")?.join("moorage"))
+}

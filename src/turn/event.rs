@@ -73,6 +73,8 @@ pub struct Usage {
     pub input_tokens: u64,
     /// The part of the input that was read from the cache.
     pub cached_tokens: u64,
+    /// The part of the input that was written to the cache.
+    pub cache_write_tokens: u64,
     /// All output, with the reasoning.
     pub output_tokens: u64,
     pub reasoning_tokens: u64,
@@ -110,6 +112,7 @@ impl AddAssign for Usage {
     fn add_assign(&mut self, other: Self) {
         self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
         self.cached_tokens = self.cached_tokens.saturating_add(other.cached_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
         self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
         self.reasoning_tokens = self.reasoning_tokens.saturating_add(other.reasoning_tokens);
     }

@@ -70,6 +70,19 @@ impl Message {
         matches!(self, Self::Assistant { .. })
     }
 
+    /// The bytes of its text and data.
+    pub fn size(&self) -> usize {
+        let part = |part: &Part| match part {
+            Part::Text { text: data } | Part::Image { data, .. } | Part::File { data, .. } => data.len(),
+        };
+        match self {
+            Self::Assistant { text, calls } => {
+                text.len() + calls.iter().map(|call| call.arguments.len()).sum::<usize>()
+            }
+            Self::User { parts } | Self::Tool { parts, .. } => parts.iter().map(part).sum(),
+        }
+    }
+
     /// The message's text, with a line break between its parts and without images and files.
     pub fn text(&self) -> String {
         match self {

@@ -1,0 +1,133 @@
+//! One key's rights and its running counts.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::failure::{Code, Failure};
+use crate::id::KeyId;
+use crate::lock::Lock;
+use crate::store::{KeyLimits, now};
+
+const MINUTE: Duration = Duration::from_mins(1);
+const DAY_MS: i64 = 24 * 3600 * 1000;
+
+/// The holder of an API key.
+#[derive(Clone, Debug)]
+pub struct Caller(Arc<Key>);
+
+#[derive(Debug)]
+struct Key {
+    id: KeyId,
+    name: String,
+    limits: KeyLimits,
+    revoked: AtomicBool,
+    /// When the requests of the last minute came, if there is a limit on them.
+    requests: Lock<VecDeque<Instant>>,
+    /// A day, and the tokens used in it.
+    tokens: Lock<(i64, u64)>,
+}
+
+pub(super) fn today() -> i64 {
+    now() / DAY_MS
+}
+
+impl Caller {
+    pub(super) fn new(id: KeyId, name: String, limits: KeyLimits, tokens_today: u64) -> Self {
+        let (requests, tokens) = (Lock::default(), Lock::new((today(), tokens_today)));
+        Self(Arc::new(Key { id, name, limits, revoked: AtomicBool::new(false), requests, tokens }))
+    }
+
+    pub fn id(&self) -> &KeyId {
+        &self.0.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn limits(&self) -> &KeyLimits {
+        &self.0.limits
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.0.id.is_admin()
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.0.revoked.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn revoke(&self) {
+        self.0.revoked.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it may see what `owner` owns.
+    pub fn sees(&self, owner: &KeyId) -> bool {
+        self.is_admin() || self.id() == owner
+    }
+
+    pub fn check_admin(&self) -> Result<(), Failure> {
+        self.is_admin().then_some(()).ok_or_else(|| Failure::new(Code::PermissionDenied, "This needs the admin key."))
+    }
+
+    pub fn check_profile(&self, profile: &str) -> Result<(), Failure> {
+        match &self.limits().profiles {
+            Some(allowed) if !allowed.iter().any(|name| name == profile) => {
+                let message = format!("This key may not use `{profile}`. It may use: {}.", allowed.join(", "));
+                Err(Failure::new(Code::PermissionDenied, message).at("model"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The directories below which it may name a workspace, given the gateway's.
+    pub fn workspace_roots(&self, all: &[PathBuf]) -> Vec<PathBuf> {
+        if self.is_admin() {
+            return all.to_vec();
+        }
+        let granted = self.limits().workspace_roots.iter().flatten().map(PathBuf::from);
+        granted.filter(|root| all.iter().any(|outer| root.starts_with(outer))).collect()
+    }
+
+    /// Counts a request against `requests_per_minute`.
+    pub(super) fn count_request(&self) -> Result<(), Failure> {
+        let Some(limit) = self.limits().requests_per_minute else { return Ok(()) };
+        let mut times = self.0.requests.lock();
+        while times.pop_front_if(|time| time.elapsed() >= MINUTE).is_some() {}
+        if let Some(oldest) = times.front().filter(|_| times.len() >= limit.get() as usize) {
+            let message = format!("This key may make {limit} requests a minute.");
+            let wait = MINUTE.saturating_sub(oldest.elapsed()).as_secs() + 1;
+            return Err(Failure::new(Code::RateLimitExceeded, message).retry_after(wait));
+        }
+        times.push_back(Instant::now());
+        Ok(())
+    }
+
+    /// Adds to today's tokens, and gives their sum.
+    pub(super) fn count_tokens(&self, more: u64) -> u64 {
+        let (mut count, today) = (self.0.tokens.lock(), today());
+        *count = (today, more.saturating_add(if count.0 == today { count.1 } else { 0 }));
+        count.1
+    }
+
+    /// Whether a model may be called for this key.
+    pub fn check_tokens(&self) -> Result<(), Failure> {
+        if self.is_revoked() {
+            return Err(Failure::new(Code::PermissionDenied, "The key that owns this session has been revoked."));
+        }
+        match self.limits().tokens_per_day {
+            Some(limit) if self.count_tokens(0) >= limit.get() => {
+                let message =
+                    format!("This key has used its {limit} tokens for today. The count starts again at 00:00 UTC.");
+                let wait = (DAY_MS - now() % DAY_MS).unsigned_abs().div_ceil(1000);
+                Err(Failure::new(Code::RateLimitExceeded, message).retry_after(wait))
+            }
+            _ => Ok(()),
+        }
+    }
+}

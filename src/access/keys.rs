@@ -1,0 +1,121 @@
+//! All API keys, kept in memory so that no request waits for the database to be let in.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use secrecy::{ExposeSecret, SecretString};
+
+use super::caller::{Caller, today};
+use crate::failure::{Code, Failure};
+use crate::id::KeyId;
+use crate::lock::Lock;
+use crate::name::Name;
+use crate::store::{KeyLimits, KeyRecord, KeyUsage, Store, now};
+use crate::turn::Usage;
+
+#[derive(Clone, Debug)]
+pub struct Keys {
+    store: Store,
+    known: Arc<Lock<Known>>,
+}
+
+#[derive(Debug, Default)]
+struct Known {
+    /// Looking up a hash, not the key, tells a guesser nothing by its time.
+    by_hash: HashMap<Vec<u8>, Caller>,
+    by_id: HashMap<KeyId, Caller>,
+}
+
+fn hash(key: &str) -> Vec<u8> {
+    blake3::hash(key.as_bytes()).as_bytes().to_vec()
+}
+
+impl Keys {
+    pub async fn load(store: Store, admin_key: &SecretString) -> Result<Self, Failure> {
+        let keys = Self { store, known: Arc::default() };
+        keys.remember(
+            hash(admin_key.expose_secret()),
+            Caller::new(KeyId::admin(), "admin".into(), KeyLimits::default(), 0),
+        );
+        for record in keys.store.keys().await? {
+            let used = keys.usage(&record.id).await?.tokens_today.unsigned_abs();
+            let caller = Caller::new(record.id, record.name, record.limits, used);
+            if record.revoked_at.is_some() {
+                caller.revoke();
+            }
+            keys.remember(record.hash, caller);
+        }
+        Ok(keys)
+    }
+
+    fn remember(&self, hash: Vec<u8>, caller: Caller) {
+        let mut known = self.known.lock();
+        known.by_id.insert(caller.id().clone(), caller.clone());
+        known.by_hash.insert(hash, caller);
+    }
+
+    /// Lets a request in, and counts it.
+    pub fn admit(&self, key: &str) -> Result<Caller, Failure> {
+        let caller = self.known.lock().by_hash.get(&hash(key)).cloned();
+        match caller {
+            Some(caller) if caller.is_revoked() => {
+                Err(Failure::new(Code::InvalidApiKey, "This API key has been revoked."))
+            }
+            Some(caller) => caller.count_request().map(|()| caller),
+            None => Err(Failure::new(
+                Code::InvalidApiKey,
+                "This is not a key of this gateway. Its admin key is MOORAGE_API_KEY, or else in the file admin.key in \
+                 its data directory.",
+            )),
+        }
+    }
+
+    /// The holder of a key, revoked or not.
+    pub fn holder(&self, id: &KeyId) -> Result<Caller, Failure> {
+        let holder = self.known.lock().by_id.get(id).cloned();
+        holder.ok_or_else(|| Failure::internal(format_args!("the key {id} is not in the database")))
+    }
+
+    /// Makes a key. The secret is not kept.
+    pub async fn create(&self, name: &Name, limits: KeyLimits) -> Result<(KeyRecord, SecretString), Failure> {
+        if name.as_str() == "admin" || name.as_str().starts_with(KeyId::PREFIX) {
+            return Err(Failure::invalid("name", "A key's name cannot be `admin` or start with `key_`."));
+        }
+        let secret = super::secret();
+        let (id, name, hash) = (KeyId::random(), name.to_string(), hash(&secret));
+        let record = KeyRecord { id, name, hash, limits, created_at: now(), revoked_at: None };
+        self.store.insert_key(&record).await?;
+        self.remember(
+            record.hash.clone(),
+            Caller::new(record.id.clone(), record.name.clone(), record.limits.clone(), 0),
+        );
+        Ok((record, secret.into()))
+    }
+
+    pub async fn list(&self) -> Result<Vec<KeyRecord>, Failure> {
+        self.store.keys().await
+    }
+
+    /// The key with this id, or the newest with this name.
+    pub async fn find(&self, id_or_name: &str) -> Result<KeyRecord, Failure> {
+        let found = self.list().await?.into_iter().rfind(|key| key.id.as_str() == id_or_name || key.name == id_or_name);
+        found.ok_or_else(|| Failure::new(Code::NotFound, format!("There is no key `{id_or_name:.140}`.")))
+    }
+
+    pub async fn revoke(&self, id: &KeyId) -> Result<(), Failure> {
+        self.store.revoke_key(id, now()).await?;
+        self.holder(id).map(|holder| holder.revoke())
+    }
+
+    pub async fn usage(&self, id: &KeyId) -> Result<KeyUsage, Failure> {
+        self.store.usage(id, today()).await
+    }
+
+    /// Counts one model call: at once against the limit, and soon in the database.
+    pub fn count(&self, holder: &Caller, usage: Usage) -> impl Future<Output = ()> + use<> {
+        holder.count_tokens(usage.total());
+        let (store, id) = (self.store.clone(), holder.id().clone());
+        // The store has logged a failure, and the count in memory still holds.
+        async move { store.add_usage(&id, today(), usage).await.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,14 @@
+//! Who is calling, and what they may do.
+
+mod admin;
+mod caller;
+mod keys;
+
+pub use admin::{admin_key, read_admin_key};
+pub use caller::Caller;
+pub use keys::Keys;
+
+/// A new secret: 244 random bits, with a prefix that secret scanners can look for.
+fn secret() -> String {
+    format!("moor-{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())
+}

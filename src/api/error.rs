@@ -1,0 +1,108 @@
+//! Failures in OpenAI's shape, with the statuses and headers that its SDKs act on.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::failure::{Code, Failure};
+use crate::id::SessionId;
+
+/// A failure on its way to a client.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    failure: Box<Failure>,
+    session: Option<SessionId>,
+    no_retry: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ErrorDetail {
+    pub message: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[schema(required)]
+    pub param: Option<String>,
+    pub code: Code,
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        // The SDKs would try these twice more, to the same end.
+        let no_retry = matches!(
+            failure.code,
+            Code::ProviderAuth | Code::NameTaken | Code::IdempotencyConflict | Code::InvalidOutput | Code::TurnTimeout
+        );
+        Self { failure: Box::new(failure), session: None, no_retry }
+    }
+}
+
+impl ApiError {
+    pub fn in_session(self, session: &SessionId) -> Self {
+        Self { session: Some(session.clone()), ..self }
+    }
+
+    pub fn no_retry(self) -> Self {
+        Self { no_retry: true, ..self }
+    }
+
+    pub fn body(&self) -> ErrorBody {
+        let kind = match self.status() {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        let Failure { code, message, param, .. } = (*self.failure).clone();
+        ErrorBody { error: ErrorDetail { message, kind: kind.into(), param, code } }
+    }
+
+    fn status(&self) -> StatusCode {
+        match self.failure.code {
+            Code::InvalidRequest | Code::UnsupportedParameter | Code::ContextLengthExceeded => StatusCode::BAD_REQUEST,
+            Code::InvalidApiKey => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::NotFound | Code::ModelNotFound | Code::SessionNotFound => StatusCode::NOT_FOUND,
+            Code::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+            Code::NameTaken | Code::SessionBusy | Code::IdempotencyConflict | Code::TurnInterrupted => {
+                StatusCode::CONFLICT
+            }
+            Code::RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::TooManySessions | Code::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
+            Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            Code::ProviderAuth
+            | Code::ProviderError
+            | Code::StreamBroken
+            | Code::AgentFailed
+            | Code::TranscriptMissing
+            | Code::InvalidOutput
+            | Code::OutputTooLarge
+            | Code::SandboxLost => StatusCode::BAD_GATEWAY,
+            Code::SandboxUnavailable | Code::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Code::TurnTimeout => StatusCode::GATEWAY_TIMEOUT,
+            Code::StorageFull => StatusCode::INSUFFICIENT_STORAGE,
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let status = self.status();
+        let retry_after = self.failure.retry_after.or((status == StatusCode::TOO_MANY_REQUESTS).then_some(1));
+        (
+            status,
+            retry_after.map(|seconds| [(header::RETRY_AFTER, seconds)]),
+            (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            self.no_retry.then_some([("x-should-retry", "false")]),
+            self.session.as_ref().map(|session| [("x-session-id", session.to_string())]),
+            axum::Json(self.body()),
+        )
+            .into_response()
+    }
+}

@@ -1,0 +1,104 @@
+//! Every route, and the specification that is generated from them.
+
+use axum::extract::{OriginalUri, Request};
+use axum::http::{HeaderValue, Method};
+use axum::{Router, middleware};
+use serde::Serialize;
+use tower::Layer;
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer, ExposeHeaders};
+use tower_http::normalize_path::NormalizePathLayer;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::{OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use utoipa_swagger_ui::SwaggerUi;
+
+use super::{ApiError, AppState, ErrorBody, auth, keys, openai, profiles, sessions, trace};
+use crate::failure::{Code, Failure};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "moorage", description = "Real coding agents, each in its own sandbox, behind OpenAI's API."),
+    components(schemas(ErrorBody))
+)]
+struct Document;
+
+/// The routes that need a key.
+fn keyed() -> OpenApiRouter<AppState> {
+    OpenApiRouter::new()
+        .merge(openai::router())
+        .merge(sessions::router())
+        .merge(keys::router())
+        .merge(profiles::router())
+}
+
+fn open() -> OpenApiRouter<AppState> {
+    OpenApiRouter::with_openapi(Document::openapi()).routes(routes!(health))
+}
+
+/// The OpenAPI document.
+pub fn specification() -> utoipa::openapi::OpenApi {
+    let mut document = open().merge(keyed()).into_openapi();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("key", bearer);
+    document.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
+    document
+}
+
+pub fn router(state: AppState) -> Router {
+    let keyed = keyed().route_layer(middleware::from_fn_with_state(state.clone(), auth::authenticate));
+    let api = Router::from(open().merge(keyed))
+        .route("/openapi.json", axum::routing::get(async || axum::Json(specification())))
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(state.clone());
+    // The page of the docs needs its last slash, and no other path does.
+    let docs = utoipa_swagger_ui::Config::from("/openapi.json").validator_url("none");
+    let router = Router::from(SwaggerUi::new("/docs").config(docs))
+        .fallback_service(NormalizePathLayer::trim_trailing_slash().layer(api));
+    match cors(&state.config.cors_origins) {
+        Some(cors) => router.layer(cors),
+        None => router,
+    }
+    .layer(middleware::from_fn(trace::identify))
+}
+
+fn cors(origins: &[String]) -> Option<CorsLayer> {
+    let allowed = match origins {
+        [] => return None,
+        _ if origins.iter().any(|origin| origin == "*") => AllowOrigin::any(),
+        _ => AllowOrigin::list(origins.iter().filter_map(|origin| HeaderValue::from_str(origin).ok())),
+    };
+    let layer = CorsLayer::new().allow_origin(allowed).expose_headers(ExposeHeaders::any());
+    Some(layer.allow_methods(AllowMethods::mirror_request()).allow_headers(AllowHeaders::mirror_request()))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Healthy {
+    status: &'static str,
+    version: &'static str,
+}
+
+/// Whether the gateway is up.
+#[utoipa::path(get, path = "/healthz", tag = "gateway", security(()), responses((status = 200, body = Healthy)))]
+async fn health() -> axum::Json<Healthy> {
+    axum::Json(Healthy { status: "ok", version: crate::link::VERSION })
+}
+
+async fn no_route(request: Request) -> ApiError {
+    let path = request.uri().path();
+    let after_version = path.rsplit("/v1").next().unwrap_or(path);
+    let is_openais =
+        ["/chat/completions", "/responses", "/models"].iter().any(|route| after_version.starts_with(route));
+    let advice = if is_openais && path != format!("/v1{after_version}") {
+        let host = request.headers().get("host").and_then(|host| host.to_str().ok()).unwrap_or("HOST");
+        format!("The base URL must end in /v1, once: http://{host:.200}/v1")
+    } else {
+        "The routes are listed at /docs".to_owned()
+    };
+    Failure::new(Code::NotFound, format!("There is no route {} {path:.200}. {advice}", request.method())).into()
+}
+
+async fn wrong_method(method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
+    Failure::new(Code::MethodNotAllowed, format!("{:.200} does not take {method}.", uri.path())).into()
+}

@@ -1,0 +1,60 @@
+//! Stopping a session, interrupting it, and running a command in it.
+
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{InPath, Session, SessionView};
+use crate::access::Caller;
+use crate::api::{ApiError, AppState, ErrorBody, Json};
+use crate::link::{Exec, Executed};
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Stopped {
+    #[serde(flatten)]
+    pub session: SessionView,
+    /// Whether the agent was alive until now.
+    pub was_alive: bool,
+}
+
+/// End a session's turn and its sandbox. It keeps its files, and resumes at its next turn.
+#[utoipa::path(post, path = "/sessions/{id}/stop", tag = "sessions", params(InPath),
+    responses((status = 200, body = Stopped), (status = "default", body = ErrorBody)))]
+pub async fn stop_session(
+    State(state): State<AppState>,
+    caller: Caller,
+    Session(session): Session,
+) -> Result<Json<Stopped>, ApiError> {
+    let was_alive = state.sessions.stop(&session.id, &caller).await?;
+    Ok(Json(Stopped { session: SessionView::load(&state, &session.id).await?, was_alive }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Interrupted {
+    #[serde(flatten)]
+    session: SessionView,
+    /// Whether a turn was running.
+    interrupted: bool,
+}
+
+/// End the running turn, if there is one. Its client gets the reply so far.
+#[utoipa::path(post, path = "/sessions/{id}/interrupt", tag = "sessions", params(InPath),
+    responses((status = 200, body = Interrupted), (status = "default", body = ErrorBody)))]
+pub async fn interrupt_session(
+    State(state): State<AppState>,
+    Session(session): Session,
+) -> Result<Json<Interrupted>, ApiError> {
+    let interrupted = state.sessions.interrupt(&session.id).await?;
+    Ok(Json(Interrupted { session: SessionView::load(&state, &session.id).await?, interrupted }))
+}
+
+/// Run a command in a session's workspace. A stopped session wakes for it.
+#[utoipa::path(post, path = "/sessions/{id}/exec", tag = "sessions", params(InPath), request_body = Exec,
+    responses((status = 200, body = Executed), (status = "default", body = ErrorBody)))]
+pub async fn exec(
+    State(state): State<AppState>,
+    Session(session): Session,
+    Json(exec): Json<Exec>,
+) -> Result<Json<Executed>, ApiError> {
+    Ok(Json(state.sessions.exec(&session.id, &exec).await?))
+}

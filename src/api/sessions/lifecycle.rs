@@ -1,0 +1,172 @@
+//! Making, listing, forking and deleting sessions.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{InPath, Session, SessionView};
+use crate::access::Caller;
+use crate::api::{ApiError, AppState, ErrorBody, Json, List, Page, Query};
+use crate::failure::Failure;
+use crate::id::SessionId;
+use crate::name::Name;
+use crate::session::NewSession;
+use crate::store::Filter;
+
+const MAX_METADATA_BYTES: usize = 64 << 10;
+const MAX_ISSUE_BYTES: usize = 4 << 10;
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateSession {
+    /// The gateway's default profile unless given.
+    pub profile: Option<String>,
+    pub name: Option<String>,
+    /// Whether a session without a `name` takes a free one from its profile's pool.
+    pub auto_name: Option<bool>,
+    pub model: Option<String>,
+    /// A first turn, run in the background.
+    pub prompt: Option<String>,
+    /// The issue that it works on. The agent is told.
+    pub issue: Option<String>,
+    /// A directory of the host, below one of the `workspace_roots`.
+    pub workspace: Option<String>,
+    /// Anything, up to 64 KiB.
+    #[schema(value_type = Option<Object>)]
+    pub metadata: Option<Map<String, Value>>,
+}
+
+/// A form that was left empty says the same as one that was left out.
+fn filled(text: Option<String>) -> Option<String> {
+    text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn name(text: Option<String>) -> Result<Option<Name>, Failure> {
+    filled(text).as_deref().map(Name::parse).transpose()
+}
+
+impl TryFrom<CreateSession> for NewSession {
+    type Error = Failure;
+
+    fn try_from(body: CreateSession) -> Result<Self, Failure> {
+        let metadata = body.metadata.map(Value::Object);
+        if metadata.as_ref().is_some_and(|metadata| metadata.to_string().len() > MAX_METADATA_BYTES) {
+            return Err(Failure::invalid("metadata", "`metadata` may have 64 KiB at most."));
+        }
+        if body.issue.as_ref().is_some_and(|issue| issue.len() > MAX_ISSUE_BYTES) {
+            return Err(Failure::invalid("issue", "`issue` may have 4 KiB at most. Put the rest in `prompt`."));
+        }
+        Ok(Self {
+            profile: filled(body.profile),
+            name: name(body.name)?,
+            auto_name: body.auto_name.unwrap_or_default(),
+            model: filled(body.model),
+            prompt: body.prompt,
+            issue: filled(body.issue),
+            workspace: filled(body.workspace).map(Into::into),
+            metadata,
+        })
+    }
+}
+
+/// Make a session, and wait for its sandbox.
+#[utoipa::path(post, path = "/sessions", tag = "sessions", request_body = CreateSession,
+    responses((status = 201, body = SessionView), (status = "default", body = ErrorBody)))]
+pub async fn create_session(
+    State(state): State<AppState>,
+    caller: Caller,
+    Json(body): Json<CreateSession>,
+) -> Result<(StatusCode, Json<SessionView>), ApiError> {
+    let id = state.sessions.create(&caller, body.try_into()?).await?;
+    Ok((StatusCode::CREATED, Json(SessionView::load(&state, &id).await?)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Which {
+    /// By the time of creation: `asc` unless given.
+    #[param(inline)]
+    order: Option<Order>,
+    /// Whether to leave out the stopped ones.
+    live: Option<bool>,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Order {
+    Asc,
+    Desc,
+}
+
+/// List this key's sessions; for the admin key, everybody's.
+#[utoipa::path(get, path = "/sessions", tag = "sessions", params(Page, Which),
+    responses((status = 200, body = List<SessionView>), (status = "default", body = ErrorBody)))]
+pub async fn list_sessions(
+    State(state): State<AppState>,
+    caller: Caller,
+    Query(page): Query<Page>,
+    Query(which): Query<Which>,
+) -> Result<Json<List<SessionView>>, ApiError> {
+    let after = match page.after() {
+        Some(after) => Some(state.sessions.find(&caller, after).await.map_err(|_| Page::unknown_after())?.id),
+        None => None,
+    };
+    let filter = Filter {
+        key: Some(caller.id().clone()).filter(|_| !caller.is_admin()),
+        after,
+        newest_first: which.order == Some(Order::Desc),
+        live_only: which.live.unwrap_or_default(),
+        limit: page.limit()? + 1,
+    };
+    let sessions = state.store.list_sessions(&filter).await?;
+    Ok(Json(List::new(sessions.into_iter().map(|session| SessionView::new(&state, session)).collect(), page.limit()?)))
+}
+
+/// Get a session.
+#[utoipa::path(get, path = "/sessions/{id}", tag = "sessions", params(InPath),
+    responses((status = 200, body = SessionView), (status = "default", body = ErrorBody)))]
+pub async fn get_session(State(state): State<AppState>, Session(session): Session) -> Json<SessionView> {
+    Json(SessionView::new(&state, session))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct DeletedSession {
+    id: SessionId,
+    /// Always `session.deleted`.
+    object: &'static str,
+    deleted: bool,
+}
+
+/// Stop a session, and delete its turns, events and files. A workspace that was named stays.
+#[utoipa::path(delete, path = "/sessions/{id}", tag = "sessions", params(InPath),
+    responses((status = 200, body = DeletedSession), (status = "default", body = ErrorBody)))]
+pub async fn delete_session(
+    State(state): State<AppState>,
+    Session(session): Session,
+) -> Result<Json<DeletedSession>, ApiError> {
+    state.sessions.delete(&session.id).await?;
+    Ok(Json(DeletedSession { id: session.id, object: "session.deleted", deleted: true }))
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForkSession {
+    name: Option<String>,
+    /// The number of the last turn that the fork is to remember; all of them unless given.
+    #[schema(minimum = 1)]
+    turn: Option<i64>,
+}
+
+/// Make a new session with this one's context and a copy of its files. A workspace that was named is shared.
+#[utoipa::path(post, path = "/sessions/{id}/fork", tag = "sessions", params(InPath), request_body = ForkSession,
+    responses((status = 201, body = SessionView), (status = "default", body = ErrorBody)))]
+pub async fn fork_session(
+    State(state): State<AppState>,
+    Session(session): Session,
+    Json(body): Json<ForkSession>,
+) -> Result<(StatusCode, Json<SessionView>), ApiError> {
+    let id = state.sessions.fork(session, body.turn, name(body.name)?).await?;
+    Ok((StatusCode::CREATED, Json(SessionView::load(&state, &id).await?)))
+}

@@ -1,0 +1,54 @@
+//! `/sessions`
+
+mod control;
+mod lifecycle;
+mod record;
+mod view;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+pub use control::Stopped;
+pub use lifecycle::CreateSession;
+pub use record::{EventView, TurnView};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+pub use view::{Health, SessionView};
+
+use super::{ApiError, AppState, Path};
+use crate::access::Caller;
+use crate::store::SessionRecord;
+
+pub fn router() -> OpenApiRouter<AppState> {
+    OpenApiRouter::new()
+        .routes(routes!(lifecycle::create_session, lifecycle::list_sessions))
+        .routes(routes!(lifecycle::get_session, lifecycle::delete_session))
+        .routes(routes!(lifecycle::fork_session))
+        .routes(routes!(control::stop_session))
+        .routes(routes!(control::interrupt_session))
+        .routes(routes!(control::exec))
+        .routes(routes!(record::list_turns))
+        .routes(routes!(record::stream_events))
+        .routes(routes!(record::get_logs))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct InPath {
+    /// The session's id or name.
+    id: String,
+}
+
+/// The session in the path, which the caller may see.
+struct Session(SessionRecord);
+
+impl FromRequestParts<AppState> for Session {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &AppState) -> Result<Self, ApiError> {
+        let caller = Caller::from_request_parts(parts, state).await?;
+        let Path(InPath { id }) = Path::from_request_parts(parts, state).await?;
+        Ok(Self(state.sessions.find(&caller, &id).await?))
+    }
+}

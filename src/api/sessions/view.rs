@@ -1,0 +1,99 @@
+//! A session as clients see it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::api::AppState;
+use crate::failure::{Code, Failure};
+use crate::id::SessionId;
+use crate::name::Name;
+use crate::sandbox::Exit;
+use crate::store::{SessionRecord, State, millis, now};
+use crate::turn::Usage;
+
+/// Times are Unix seconds.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Session)]
+pub struct SessionView {
+    pub id: SessionId,
+    /// Always `session`.
+    pub object: String,
+    pub name: Option<Name>,
+    pub profile: String,
+    /// The model of its latest turn; null leaves the choice to the agent.
+    pub model: Option<String>,
+    /// The session that it was forked from.
+    pub parent_id: Option<SessionId>,
+    /// The name of the key that owns it.
+    pub key: String,
+    pub state: State,
+    pub health: Health,
+    pub exit: Option<Exit>,
+    /// The name of the key that stopped it.
+    pub stopped_by: Option<String>,
+    pub created_at: i64,
+    /// When its present sandbox started.
+    pub started_at: Option<i64>,
+    pub last_used_at: i64,
+    pub turns: i64,
+    /// The number of its last event.
+    pub events: i64,
+    pub usage: Usage,
+    /// The host's directory, if one was named.
+    pub workspace: Option<String>,
+    pub issue: Option<String>,
+    pub metadata: Option<Value>,
+}
+
+/// `stale` is busy but silent. `exited` has died or been stopped, as `exit` says; hibernating is neither.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Healthy,
+    Stale,
+    Exited,
+}
+
+impl SessionView {
+    pub(super) fn new(state: &AppState, session: SessionRecord) -> Self {
+        let status = session.status;
+        let silent = now() - status.used_at >= millis(state.config.sessions.stale);
+        let health = match status.state {
+            _ if status.exit.is_some() => Health::Exited,
+            State::Busy if silent => Health::Stale,
+            _ => Health::Healthy,
+        };
+        Self {
+            id: session.id,
+            object: "session".into(),
+            name: session.name,
+            profile: session.profile,
+            model: status.model,
+            parent_id: session.parent_id,
+            key: state
+                .keys
+                .holder(&session.key_id)
+                .map_or_else(|_| session.key_id.to_string(), |key| key.name().into()),
+            state: status.state,
+            health,
+            exit: status.exit,
+            stopped_by: status.stopped_by,
+            created_at: session.created_at / 1000,
+            started_at: status.started_at.filter(|_| status.state != State::Stopped).map(|time| time / 1000),
+            last_used_at: status.used_at / 1000,
+            turns: status.turns,
+            events: status.events,
+            usage: status.usage,
+            workspace: session.workspace.map(|workspace| workspace.root.join(workspace.path).display().to_string()),
+            issue: session.issue,
+            metadata: session.metadata,
+        }
+    }
+
+    /// The session as it is now.
+    pub(super) async fn load(state: &AppState, id: &SessionId) -> Result<Self, Failure> {
+        let deleted = || Failure::new(Code::SessionNotFound, format!("The session `{id}` has been deleted."));
+        Ok(Self::new(state, state.store.session(id).await?.ok_or_else(deleted)?))
+    }
+}

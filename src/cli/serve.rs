@@ -1,0 +1,108 @@
+//! `moorage serve`
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use axum::serve::ListenerExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{Places, logging};
+use crate::access::{Keys, admin_key};
+use crate::api::{self, AppState};
+use crate::config::Config;
+use crate::sandbox;
+use crate::session::Sessions;
+use crate::store::Store;
+
+/// How long the last replies get to reach their clients.
+const LAST_WRITES: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on; port 0 picks one [default: 127.0.0.1:8420]
+    #[arg(long, env = "MOORAGE_LISTEN", value_name = "ADDR")]
+    listen: Option<String>,
+    /// How log lines are written. MOORAGE_LOG sets their level
+    #[arg(long, env = "MOORAGE_LOG_FORMAT", value_enum, default_value_t, ignore_case = true)]
+    pub log_format: logging::Format,
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let (config, data_dir) = (Arc::new(places.config()?), places.data_dir()?);
+    let _lock = lock(&data_dir)?;
+    let address =
+        args.listen.as_ref().unwrap_or(&config.listen).trim().trim_start_matches("http://").trim_end_matches('/');
+    let listener = TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address}; --listen HOST:PORT chooses another"))?;
+    let address = listener.local_addr()?;
+
+    let state = open(config, &data_dir).await?;
+    let closing = CancellationToken::new();
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let server =
+        axum::serve(listener, api::router(state.clone())).with_graceful_shutdown(closing.clone().cancelled_owned());
+    let server = tokio::spawn(server.into_future());
+    eprintln!("listening on http://{address}");
+
+    told_to_stop().await;
+    let grace = humantime::format_duration(state.config.sessions.shutdown_grace);
+    tracing::info!("stopping; running turns have {grace} to finish, or until the next signal");
+    closing.cancel();
+    state.sessions.shut_down(told_to_stop()).await;
+    let _ = tokio::time::timeout(LAST_WRITES, server).await;
+    let _ = tokio::time::timeout(LAST_WRITES, state.store.close()).await;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn open(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<AppState> {
+    // Each live session takes a few descriptors, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile);
+    let current = limit.current.max(Some(limit.maximum.unwrap_or(u64::MAX).min(65_536)));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+
+    let store = Store::open(data_dir).await?;
+    let keys = Keys::load(store.clone(), &admin_key(data_dir)?).await?;
+    let backend = sandbox::open(&config.sandbox, data_dir).await?;
+    for profile in config.profiles.values() {
+        let checked = backend.check(profile.image.as_ref(), &profile.limits, &profile.mounts);
+        checked.with_context(|| format!("the profile `{}` cannot run on {}", profile.name, backend.describe()))?;
+    }
+    tracing::info!("sandboxes run on {}", backend.describe());
+    tracing::info!("the data directory is {}", data_dir.display());
+    if std::env::var_os("MOORAGE_API_KEY").is_none() {
+        tracing::info!("the admin key is in {}", data_dir.join("admin.key").display());
+    }
+    if let Some(Err(failure)) = config.profiles.get(&config.default_profile).map(|profile| profile.check_key()) {
+        tracing::warn!("{failure}");
+    }
+    let sessions = Sessions::open(config.clone(), data_dir, store.clone(), keys.clone(), backend).await?;
+    Ok(AppState { config, sessions, store, keys })
+}
+
+/// Makes the data directory this gateway's alone, for as long as the file is open.
+fn lock(data_dir: &Path) -> anyhow::Result<File> {
+    let file = DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(data_dir)
+        .and_then(|()| File::create(data_dir.join("lock")));
+    let file = file.with_context(|| format!("cannot write in the data directory {}", data_dir.display()))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another gateway is using {}; stop it, or pass another --data-dir", data_dir.display())
+        }
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", data_dir.display())),
+    }
+}

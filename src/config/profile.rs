@@ -1,0 +1,232 @@
+//! Profiles, and the model names that choose them.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::file::{Paths, known};
+use super::{Config, Image, Limits, Mount, Provider};
+use crate::failure::{Code, Failure};
+use crate::link::Driver;
+use crate::name::Name;
+
+/// An agent with its model, prompt, tools and sandbox.
+#[derive(Debug)]
+pub struct Profile {
+    pub name: String,
+    pub agent: String,
+    pub driver: Driver,
+    /// None for an agent that calls no model.
+    pub provider: Option<Arc<Provider>>,
+    /// Whether the provider may search or fetch for the agent.
+    pub provider_tools: bool,
+    pub model: Option<String>,
+    pub prompt: String,
+    pub allow_tools: Option<Vec<String>>,
+    pub deny_tools: Vec<String>,
+    pub image: Option<Image>,
+    pub workspace: Option<PathBuf>,
+    pub read_only_workspace: bool,
+    pub mounts: Vec<Mount>,
+    pub env: BTreeMap<String, String>,
+    pub limits: Limits,
+    /// The names that its sessions get after `PROFILE-`.
+    pub names: Vec<String>,
+    pub aliases: Vec<String>,
+}
+
+/// What a request's `model` stands for.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub profile: Arc<Profile>,
+    /// The part after the slash.
+    pub model: Option<String>,
+}
+
+/// `[profiles.X]`
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Written {
+    pub agent: Option<String>,
+    pub provider: Option<String>,
+    pub provider_tools: bool,
+    pub model: Option<String>,
+    pub prompt: String,
+    pub allow_tools: Option<Vec<String>>,
+    pub deny_tools: Vec<String>,
+    pub image: Option<String>,
+    pub workspace: Option<PathBuf>,
+    pub read_only_workspace: bool,
+    pub mounts: Vec<Mount>,
+    pub env: BTreeMap<String, String>,
+    #[serde(deserialize_with = "size")]
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    pub pids: Option<NonZeroU32>,
+    pub names: Option<Vec<String>>,
+    pub aliases: Vec<String>,
+}
+
+/// The rest of the file, which a profile refers to.
+pub(super) struct Around<'a> {
+    pub providers: &'a BTreeMap<String, Arc<Provider>>,
+    pub images: &'a BTreeMap<String, Image>,
+    pub default_image: Option<&'a Image>,
+    pub paths: &'a Paths<'a>,
+}
+
+/// An agent's driver and its usual provider.
+pub(super) fn driver_of(agent: &str) -> Result<(Driver, Option<&'static str>), String> {
+    match agent {
+        "claude-code" => Ok((Driver::ClaudeCode, Some("anthropic"))),
+        "shell" => Ok((Driver::Shell, None)),
+        _ => Err(format!("there is no agent `{agent}`; there are: claude-code, shell")),
+    }
+}
+
+impl Written {
+    /// Adjusts a built-in profile. It can be made stricter, never looser.
+    pub(super) fn over(self, base: Self) -> Self {
+        let added = self.deny_tools.into_iter().filter(|tool| !base.deny_tools.contains(tool));
+        Self {
+            agent: self.agent.or(base.agent),
+            model: self.model.or(base.model),
+            prompt: format!("{}\n\n{}", base.prompt, self.prompt).trim().to_owned(),
+            allow_tools: base.allow_tools.or(self.allow_tools),
+            deny_tools: base.deny_tools.iter().cloned().chain(added).collect(),
+            read_only_workspace: self.read_only_workspace || base.read_only_workspace,
+            names: self.names.or(base.names),
+            ..self
+        }
+    }
+
+    pub(super) fn settle(mut self, name: &str, around: &Around) -> Result<Profile, String> {
+        Name::parse(name).map_err(|failure| format!("a profile's name is like a session's. {failure}"))?;
+        let agent = self.agent.unwrap_or_else(|| "claude-code".into());
+        let (driver, usual_provider) = driver_of(&agent)?;
+        if driver == Driver::Shell && (self.allow_tools.is_some() || !self.deny_tools.is_empty()) {
+            return Err("the agent `shell` has no tools to allow or deny".into());
+        }
+        let provider = usual_provider.map(|usual| self.provider.as_deref().unwrap_or(usual));
+        let image = self.image.as_deref().map(|image| known("image", image, around.images)).transpose()?;
+        if self.cpus.is_some_and(|cpus| !(cpus.is_finite() && cpus >= 0.01)) {
+            return Err("`cpus` must be at least 0.01".into());
+        }
+        if let Some(bad) = self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0'])) {
+            return Err(format!("{bad:?} cannot be the name of an environment variable"));
+        }
+        if let Some(bad) = self.mounts.iter().find(|mount| !mount.target.is_absolute()) {
+            return Err(format!("a mount's target must be an absolute path, not {}", bad.target.display()));
+        }
+        let names = self.names.unwrap_or_default();
+        for own in &names {
+            Name::parse(&format!("{name}-{own}")).map_err(|failure| format!("in `names`: {failure}"))?;
+        }
+        let sources = self.mounts.iter_mut().map(|mount| &mut mount.source);
+        sources.chain(&mut self.workspace).for_each(|path| around.paths.settle(path));
+        Ok(Profile {
+            name: name.to_owned(),
+            provider: provider.map(|provider| known("provider", provider, around.providers)).transpose()?.cloned(),
+            agent,
+            driver,
+            provider_tools: self.provider_tools,
+            model: self.model,
+            prompt: self.prompt,
+            allow_tools: self.allow_tools,
+            deny_tools: self.deny_tools,
+            image: image.or(around.default_image).cloned(),
+            workspace: self.workspace,
+            read_only_workspace: self.read_only_workspace,
+            mounts: self.mounts,
+            env: self.env,
+            limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids.map(NonZeroU32::get) },
+            names,
+            aliases: self.aliases,
+        })
+    }
+}
+
+impl Profile {
+    /// Fails if its provider has no key.
+    pub fn check_key(&self) -> Result<(), Failure> {
+        self.provider.as_ref().map_or(Ok(()), |provider| provider.key().map(drop))
+    }
+
+    fn model_names(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.name).chain(&self.aliases)
+    }
+
+    fn answers_to(&self, model: &str) -> bool {
+        self.model_names().any(|name| name.eq_ignore_ascii_case(model))
+    }
+
+    pub(super) fn check_aliases(&self, others: &BTreeMap<String, Arc<Self>>) -> Result<(), String> {
+        for name in self.model_names() {
+            if let Some(other) = others.values().find(|other| other.answers_to(name)) {
+                return Err(format!("`{name}` names both the profiles `{}` and `{}`", self.name, other.name));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Config {
+    /// For a message that lists the choices.
+    pub fn profile_names(&self) -> String {
+        self.profiles.keys().map(String::as_str).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The names and aliases of the profiles that can run with the keys at hand, the default profile first.
+    pub fn models(&self) -> Vec<String> {
+        let mut ready: Vec<_> = self.profiles.values().filter(|profile| profile.check_key().is_ok()).collect();
+        ready.sort_by_key(|profile| profile.name != self.default_profile);
+        ready.into_iter().flat_map(|profile| profile.model_names()).cloned().collect()
+    }
+
+    /// Reads `PROFILE`, `PROFILE/MODEL`, an alias, or the bare name of a Claude model.
+    pub fn resolve(&self, text: &str) -> Result<Choice, Failure> {
+        let text = text.trim().trim_end_matches('/');
+        let find = |name: &str| self.profiles.values().find(|profile| profile.answers_to(name)).cloned();
+        let lower = text.to_ascii_lowercase();
+        let found = match (find(text), text.split_once('/')) {
+            (Some(profile), _) => Some((profile, None)),
+            (None, Some((profile, model))) => find(profile).map(|profile| (profile, Some(model))),
+            (None, None) if matches!(&*lower, "sonnet" | "opus" | "haiku") || lower.starts_with("claude-") => {
+                find("claude-code").map(|profile| (profile, Some(&*lower)))
+            }
+            (None, None) => None,
+        };
+        let Some((profile, model)) = found else {
+            let choices = self.profile_names();
+            let message =
+                format!("There is no model `{text:.100}`. Use PROFILE or PROFILE/MODEL, with one of: {choices}.");
+            return Err(Failure::new(Code::ModelNotFound, message).at("model"));
+        };
+        Choice::new(profile, model)
+    }
+}
+
+impl Choice {
+    pub fn new(profile: Arc<Profile>, model: Option<&str>) -> Result<Self, Failure> {
+        let plain = |model: &str| {
+            model.len() <= 200
+                && model.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && model.bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        if model.is_some_and(|model| !plain(model)) {
+            let rule = "A model's name starts with a letter or digit, and is at most 200 characters without spaces.";
+            return Err(Failure::invalid("model", rule));
+        }
+        Ok(Self { profile, model: model.map(str::to_owned) })
+    }
+}
+
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let size = String::deserialize(deserializer).ok().and_then(|text| text.parse::<bytesize::ByteSize>().ok());
+    let bytes = size.map(|size| size.as_u64()).filter(|&bytes| bytes >= 6 << 20);
+    bytes.map(Some).ok_or_else(|| Error::custom("write a size of 6 MiB or more, such as \"512MiB\" or \"2GiB\""))
+}

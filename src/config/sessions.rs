@@ -1,0 +1,84 @@
+//! The settings of sessions' lives.
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use axum::http::HeaderName;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+/// Far enough to mean never, and near enough to add to any instant.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// `[sessions]`
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sessions {
+    pub max_running: NonZeroU16,
+    #[serde(deserialize_with = "time")]
+    pub idle: Duration,
+    #[serde(deserialize_with = "time")]
+    pub stale: Duration,
+    #[serde(deserialize_with = "time_or_never")]
+    pub retain: Option<Duration>,
+    #[serde(deserialize_with = "positive_time")]
+    pub turn_timeout: Duration,
+    #[serde(deserialize_with = "time")]
+    pub disconnect_grace: Duration,
+    #[serde(deserialize_with = "time")]
+    pub shutdown_grace: Duration,
+    #[serde(deserialize_with = "positive_time")]
+    pub heartbeat: Duration,
+    #[serde(deserialize_with = "header_names")]
+    pub scope_headers: Vec<String>,
+    pub one_shot_prefixes: Vec<String>,
+    pub workspace_roots: Vec<PathBuf>,
+}
+
+impl Default for Sessions {
+    fn default() -> Self {
+        Self {
+            max_running: NonZeroU16::MIN.saturating_add(15),
+            idle: Duration::from_mins(15),
+            stale: Duration::from_mins(5),
+            retain: None,
+            turn_timeout: Duration::from_hours(1),
+            disconnect_grace: Duration::from_secs(2),
+            shutdown_grace: Duration::from_secs(30),
+            heartbeat: Duration::from_secs(10),
+            scope_headers: vec!["X-OpenWebUI-Chat-Id".into(), "X-OpenWebUI-User-Id".into()],
+            one_shot_prefixes: vec!["### Task:".into()],
+            workspace_roots: Vec::new(),
+        }
+    }
+}
+
+pub(super) fn time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    Ok(time_or_never(deserializer)?.unwrap_or(LONGEST))
+}
+
+fn positive_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    Some(time(deserializer)?).filter(|time| !time.is_zero()).ok_or_else(|| Error::custom("this time cannot be 0"))
+}
+
+fn time_or_never<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    const FORM: &str = "write a time such as \"90s\", \"15m\", \"7d\" or \"never\"";
+    let text = String::deserialize(deserializer).map_err(|_| Error::custom(format!("a time needs a unit; {FORM}")))?;
+    match text.trim() {
+        never if never.eq_ignore_ascii_case("never") => Ok(None),
+        negative if negative.starts_with('-') => Err(Error::custom(format!("a time cannot be negative: {negative}"))),
+        time => match humantime::parse_duration(time) {
+            Ok(time) => Ok(Some(time.min(LONGEST))),
+            Err(_) => Err(Error::custom(format!("{time:?} is not a time; {FORM}"))),
+        },
+    }
+}
+
+fn header_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(deserializer)?;
+    match names.iter().find(|name| HeaderName::try_from(*name).is_err()) {
+        Some(bad) => Err(Error::custom(format!("{bad:?} is not the name of a header"))),
+        None => Ok(names),
+    }
+}

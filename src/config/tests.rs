@@ -1,0 +1,90 @@
+//! The config file as people write it.
+
+use std::time::Duration;
+
+use secrecy::ExposeSecret;
+
+use super::*;
+use crate::failure::Code;
+
+fn parse(text: &str) -> anyhow::Result<Config> {
+    let env = |name: &str| match name {
+        "HOME" => Some("/home/u".to_owned()),
+        "KEY" => Some("sk-1\n".to_owned()),
+        _ => None,
+    };
+    Config::parse(text, Path::new("/etc/m/config.toml"), &env)
+}
+
+#[test]
+fn each_mistake_is_named_with_its_file_and_line() {
+    for (text, cause) in [
+        ("[sessions]\nidel = '1m'", "unknown field `idel`"),
+        ("[sessions]\nidle = '-1m'", "cannot be negative"),
+        ("[sessions]\nidle = 60", "needs a unit"),
+        ("[sessions]\nheartbeat = '0s'", "cannot be 0"),
+        ("[sessions]\nmax_running = 0", "nonzero"),
+        ("[providers.anthropic]\napi_key = '${NOPE}'", "NOPE is not set"),
+        ("\n[providers.other]", "needs a `base_url`"),
+        ("\n[profiles.p]\nagent = 'nope'", "no agent `nope`"),
+        ("\n[profiles.p]\nimage = 'nope'", "add [images.nope]"),
+        ("[profiles.p]\nmemory = 'lots'", "write a size"),
+        ("\ndefault_profile = 'nope'", "there are: claude-code"),
+        ("\ncors_origins = ['example.com']", "not a URL"),
+        ("\nlisten = ", "string"),
+    ] {
+        let error = parse(text).unwrap_err().to_string();
+        assert!(error.starts_with("/etc/m/config.toml, line 2: ") && error.contains(cause), "{text}: {error}");
+    }
+}
+
+#[test]
+fn a_file_from_windows_with_variables_and_loose_urls_reads_clean() {
+    let config = parse(
+        "\u{feff}cors_origins = ['https://App.example/']\r\n[sessions]\r\nretain = 'Never'\r\nidle = ' 90s'\r\n\
+         workspace_roots = ['~/src', 'here']\r\n[sandbox]\r\nsocket = 'unix:///run/p.sock'\r\n\
+         [providers.anthropic]\r\napi_key = '${KEY}'\r\nbase_url = 'http://localhost:1/v1/'\r\n\
+         [profiles.p]\r\nprompt = 'costs $5 in $${SHELL}'\r\n",
+    )
+    .unwrap();
+    let provider = config.profiles["p"].provider.as_ref().unwrap();
+    assert_eq!(provider.key().unwrap().expose_secret(), "sk-1");
+    assert_eq!(provider.base_url, "http://localhost:1");
+    assert_eq!(config.profiles["p"].prompt, "costs $5 in ${SHELL}");
+    assert_eq!(config.cors_origins, ["https://app.example"]);
+    assert_eq!((config.sessions.retain, config.sessions.idle), (None, Duration::from_secs(90)));
+    assert_eq!(config.sessions.workspace_roots, [Path::new("/home/u/src"), Path::new("/etc/m/here")]);
+    assert_eq!(config.sandbox.socket.unwrap(), Path::new("/run/p.sock"));
+}
+
+#[test]
+fn a_role_can_be_adjusted_but_keeps_its_denials() {
+    let text = "[profiles.reviewer]\nprompt = 'Mind the tests.'\nmodel = 'opus'\nnames = ['one']\n\
+                deny_tools = ['Bash']\nread_only_workspace = false";
+    let reviewer = &parse(text).unwrap().profiles["reviewer"];
+    assert!(reviewer.prompt.starts_with("You are a reviewer") && reviewer.prompt.ends_with("\n\nMind the tests."));
+    assert_eq!((reviewer.model.as_deref(), &reviewer.names[..]), (Some("opus"), &["one".to_owned()][..]));
+    assert_eq!(reviewer.deny_tools, ["Write", "Edit", "NotebookEdit", "Bash"]);
+    assert!(reviewer.read_only_workspace);
+}
+
+#[test]
+fn model_names_choose_a_profile_and_a_model() {
+    let config = parse("[profiles.plain]\naliases = ['gpt-4o', 'openai/gpt-5']").unwrap();
+    for (name, profile, model) in [
+        ("claude-code", "claude-code", None),
+        ("Shell/", "shell", None),
+        ("coder/org/model:7b", "coder", Some("org/model:7b")),
+        ("Sonnet", "claude-code", Some("sonnet")),
+        ("claude-opus-4-1", "claude-code", Some("claude-opus-4-1")),
+        ("gpt-4o", "plain", None),
+        ("openai/gpt-5", "plain", None),
+    ] {
+        let choice = config.resolve(name).unwrap();
+        assert_eq!((choice.profile.name.as_str(), choice.model.as_deref()), (profile, model));
+    }
+    assert_eq!(config.resolve("gpt-3").unwrap_err().code, Code::ModelNotFound);
+    assert_eq!(config.resolve("coder/--help").unwrap_err().code, Code::InvalidRequest);
+    assert_eq!(config.models(), ["shell"], "the others have no key");
+    assert!(parse("[profiles.p]\naliases = ['shell']").unwrap_err().to_string().contains("names both"));
+}

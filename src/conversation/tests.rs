@@ -1,0 +1,1 @@
+//! The routing rules, as data in and a decision out.

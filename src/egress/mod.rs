@@ -1,0 +1,13 @@
+//! The only ways out of a sandbox.
+
+mod anthropic;
+mod meter;
+mod model;
+
+pub use model::ModelProxy;
+
+/// The client for calls to providers. It follows no redirect, which would carry the key elsewhere.
+pub fn client() -> anyhow::Result<reqwest::Client> {
+    let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
+    Ok(builder.connect_timeout(std::time::Duration::from_secs(15)).build()?)
+}

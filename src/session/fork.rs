@@ -1,0 +1,112 @@
+//! Forks: a new session with another's context up to a point, and a copy of its files.
+
+use axum::body::Body;
+use axum::http::Method;
+
+use super::Sessions;
+use super::context;
+use super::task::{Errand, Lease};
+use crate::failure::{Code, Failure};
+use crate::id::{SessionId, TurnId};
+use crate::name::Name;
+use crate::store::{Change, NewTurn, SessionRecord, Turn};
+
+impl Sessions {
+    /// Forks a session after one of its turns, or else where it stands. The fork is stopped until its first turn.
+    pub async fn fork(
+        &self,
+        parent: SessionRecord,
+        turn: Option<i64>,
+        name: Option<Name>,
+    ) -> Result<SessionId, Failure> {
+        let point = match (turn, &parent.status.head) {
+            (Some(number), _) => {
+                let found = self.store.turn_numbered(&parent.id, number).await?.filter(|turn| turn.outcome.is_some());
+                Some(found.ok_or_else(|| {
+                    Failure::invalid("turn", format!("This session has not finished a turn {number}."))
+                })?)
+            }
+            (None, Some(head)) => self.store.turn(head).await?,
+            (None, None) => None,
+        };
+        let touched = point.as_ref().filter(|_| turn.is_some()).map_or(parent.status.touched, |point| point.touched);
+        let sessions = self.clone();
+        self.finish(async move { Ok(sessions.branch(&parent, point.as_ref(), name, touched).await?.0) }).await
+    }
+
+    /// Until something has `touched` a session, its stored messages are all that there is to it, and nothing is copied.
+    pub(super) async fn branch(
+        &self,
+        parent: &SessionRecord,
+        point: Option<&Turn>,
+        name: Option<Name>,
+        touched: bool,
+    ) -> Result<(SessionId, Option<Lease>), Failure> {
+        let mut fork = SessionRecord {
+            parent_id: Some(parent.id.clone()),
+            pinned_model: parent.pinned_model.clone(),
+            workspace: parent.workspace.clone(),
+            metadata: parent.metadata.clone(),
+            issue: parent.issue.clone(),
+            own_tools: parent.own_tools,
+            ..SessionRecord::new(parent.key_id.clone(), &parent.profile)
+        };
+        fork.status.model = parent.status.model.clone();
+        (fork.status.touched, fork.status.marked) = (touched, parent.status.marked || name.is_some());
+        fork.name = name;
+        self.store.insert_session(&fork).await?;
+        let filled = async {
+            if let Some(point) = point {
+                self.copy_context(point, &mut fork).await?;
+            }
+            if touched { self.copy_files(parent, &fork.id).await.map(Some) } else { Ok(None) }
+        };
+        match filled.await {
+            Ok(lease) => Ok((fork.id, lease)),
+            Err(failure) => {
+                let _ = self.delete(&fork.id).await;
+                Err(failure)
+            }
+        }
+    }
+
+    /// Gives the fork its own record of the context, so that it outlives its parent.
+    async fn copy_context(&self, point: &Turn, fork: &mut SessionRecord) -> Result<(), Failure> {
+        let row = Turn {
+            id: TurnId::random(),
+            session_id: fork.id.clone(),
+            number: 0,
+            parent_id: None,
+            copy_of: Some(point.copy_of.clone().unwrap_or_else(|| point.id.clone())),
+            touched: fork.status.touched,
+            ..point.clone()
+        };
+        fork.status.head = Some(row.id.clone());
+        let new = NewTurn {
+            trail: Some(self.store.trail(&point.id, usize::MAX >> 1).await?),
+            ..NewTurn::new(row.clone(), context::up_to(&self.store, &point.id).await?)
+        };
+        // Only an update writes `kept`.
+        let change = Change { new_turns: vec![new], changed_turns: vec![row], ..Change::default() };
+        self.store.commit(&fork.id, &fork.status, &change).await
+    }
+
+    /// Copies from runner to runner, so that no link that an agent has made is ever followed on the host.
+    async fn copy_files(&self, parent: &SessionRecord, fork: &SessionId) -> Result<Lease, Failure> {
+        let (from, to) = tokio::try_join!(self.borrow(&parent.id, Errand::Read), self.borrow(fork, Errand::Read))?;
+        let profile = self.config.profiles.get(&parent.profile);
+        let shared =
+            parent.workspace.is_some() || profile.is_some_and(|it| it.workspace.is_some() || it.read_only_workspace);
+        for dir in ["home", "workspace"].into_iter().take(if shared { 1 } else { 2 }) {
+            let path = format!("/archive/{dir}");
+            let copied = async {
+                let archive = from.link.request(Method::GET, &path, Body::empty()).await?;
+                to.link.request(Method::PUT, &path, archive.into_body()).await
+            };
+            let failed =
+                |error| Failure::new(Code::SandboxUnavailable, format!("Cannot copy the {dir} for a fork: {error}"));
+            copied.await.map_err(failed)?;
+        }
+        Ok(to)
+    }
+}

@@ -1,0 +1,75 @@
+//! What can be done to a session beside giving it a turn. The caller has checked that it is theirs.
+
+use axum::http::Method;
+
+use super::Sessions;
+use super::task::{Command, Errand, Lease};
+use crate::access::Caller;
+use crate::failure::{Code, Failure};
+use crate::id::{KeyId, SessionId};
+use crate::link::{self, Exec, Executed, Logs};
+use crate::store::Filter;
+
+impl Sessions {
+    /// Ends the turn and the sandbox, and says whether the agent was alive.
+    pub async fn stop(&self, id: &SessionId, by: &Caller) -> Result<bool, Failure> {
+        self.call(id, |answer| Command::Stop(by.name().to_owned(), answer)).await?
+    }
+
+    /// Stops every live session of a key.
+    pub async fn stop_all(&self, owner: &KeyId, by: &Caller) -> Result<(), Failure> {
+        let filter = Filter { key: Some(owner.clone()), live_only: true, limit: u32::MAX, ..Filter::default() };
+        let live = self.store.list_sessions(&filter).await?;
+        // One that is deleted meanwhile has stopped too.
+        futures::future::join_all(live.iter().map(|session| self.stop(&session.id, by))).await;
+        Ok(())
+    }
+
+    /// Ends the running turn, and says whether there was one.
+    pub async fn interrupt(&self, id: &SessionId) -> Result<bool, Failure> {
+        self.call(id, |answer| Command::Interrupt(None, answer)).await
+    }
+
+    pub async fn delete(&self, id: &SessionId) -> Result<(), Failure> {
+        self.call(id, |answer| Command::Delete(None, answer)).await?
+    }
+
+    pub async fn exec(&self, id: &SessionId, exec: &Exec) -> Result<Executed, Failure> {
+        let lease = self.borrow(id, Errand::Run).await?;
+        Ok(lease.link.call(Method::POST, "/exec", exec).await?)
+    }
+
+    /// The last lines of the agent's terminal; for a stopped session, as they were when it stopped.
+    pub async fn logs(&self, id: &SessionId, tail: usize) -> Result<Logs, Failure> {
+        let mut lines = Vec::new();
+        if let Some(lease) = self.call(id, |answer| Command::Borrow(Errand::Peek, None, answer)).await?? {
+            lines = lease
+                .link
+                .call::<Logs>(Method::GET, &format!("/logs?tail={tail}"), &())
+                .await
+                .unwrap_or_default()
+                .lines;
+        }
+        if lines.is_empty() {
+            lines = self.store.logs(id).await?;
+        }
+        lines.drain(..lines.len().saturating_sub(tail));
+        lines.iter_mut().for_each(|line| line.retain(|c| c == '\t' || !c.is_control()));
+        Ok(Logs { lines })
+    }
+
+    /// The link to a session's runner, whose sandbox starts if need be.
+    pub async fn borrow(&self, id: &SessionId, errand: Errand) -> Result<Lease, Failure> {
+        let lease = self.call(id, |answer| Command::Borrow(errand, None, answer)).await??;
+        Ok(lease.ok_or(link::Error::Down)?)
+    }
+}
+
+impl From<link::Error> for Failure {
+    fn from(error: link::Error) -> Self {
+        match error {
+            link::Error::Refused(failure) => failure,
+            error => Self::new(Code::SandboxLost, format!("The session's sandbox did not answer: {error}.")),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Starting a turn. It is stored before the agent sees it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Task;
+use super::dispatch::Dispatch;
+use super::running::Running;
+use crate::conversation::{Amendment, Exchange, History};
+use crate::failure::{Code, Failure};
+use crate::id::TurnId;
+use crate::link::Order;
+use crate::session::route::{Request, check_results};
+use crate::session::slots::Slot;
+use crate::session::{Attendance, Reply, shutting_down};
+use crate::store::{NewTurn, Turn, now};
+use crate::turn::{Event, Message, Outcome, Settings, StopReason};
+
+/// A request, and where in a session it is to run.
+pub struct Plan {
+    pub request: Arc<Request>,
+    pub start: Start,
+    /// The request's messages that come between `start` and the new ones.
+    pub given: Range<usize>,
+    pub slot: Option<Slot>,
+}
+
+/// The point from which a turn goes on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Start {
+    /// Wherever the session stands.
+    Latest,
+    /// This turn, provided that the session has not gone on from it.
+    Tip(TurnId, Option<Amendment>),
+    /// This turn or the beginning, whatever came after.
+    Point(Option<TurnId>),
+    /// Where this turn began, provided that it is still the last.
+    Again(TurnId),
+}
+
+pub enum Refusal {
+    /// The session is no longer where the plan found it.
+    Moved,
+    Failed(Failure),
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl Task {
+    pub(super) async fn begin(&mut self, plan: Plan) -> Result<Reply, Refusal> {
+        let Plan { request, start, given, slot } = plan;
+        if self.sessions.closing.is_cancelled() {
+            return Err(shutting_down().into());
+        }
+        if self.running.as_ref().is_some_and(|running| !running.is_deserted()) {
+            let message = "This session is in the middle of a turn. Wait for it, or interrupt it.";
+            return Err(Failure::new(Code::SessionBusy, message).into());
+        }
+        self.interrupt(None).await;
+        self.flush().await?;
+        let profile = self.profile()?;
+        profile.check_key()?;
+        let parent = self.starting_point(&start).await?;
+        if given.is_empty() {
+            check_results(request.input(), parent.as_ref().map_or(&[], Turn::open_calls))?;
+        }
+        self.wake(slot, request.arrived).await?;
+
+        let session = &self.ledger.session;
+        let model = request.choice.model.as_ref().or(session.pinned_model.as_ref()).or(profile.model.as_ref()).cloned();
+        let issue = session.issue.as_ref().map(|issue| format!("You are working on this issue: {issue}"));
+        let system = [&profile.prompt, issue.as_deref().unwrap_or_default(), &request.ask.settings.system];
+        let system = system.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n");
+        let settings = Settings { system, model: model.clone(), ..request.ask.settings.clone() };
+
+        let before = self.ledger.clone();
+        let parent = self.add_history(parent, &start, &request, given);
+        let turn = self.add_turn(parent.clone(), &request, model);
+        let mut input = request.input().to_vec();
+        input.sort_by_key(|message| !matches!(message, Message::Tool { .. }));
+        let after = parent.as_ref().map(|parent| parent.copy_of.clone().unwrap_or_else(|| parent.id.clone()));
+        let dispatch = Dispatch {
+            order: Order { id: turn.id.clone(), after, history: None, input, settings },
+            // The agent's own record would hold words that the client never saw.
+            rebuild: parent.as_ref().is_some_and(|parent| parent.kept.is_some()),
+            parent: parent.map(|parent| parent.id),
+        };
+        let attendance = request.ask.attendance;
+        let (running, feed) = Running::new(&self.sessions, turn.clone(), attendance, Some(dispatch));
+        self.running = Some(running);
+        if let Err(failure) = self.flush().await {
+            (self.ledger, self.running) = (before, None);
+            return Err(failure.into());
+        }
+        self.dispatch();
+        let mut reply = match attendance {
+            Attendance::Background => Reply::stored(&self.sessions, &turn),
+            Attendance::Stream | Attendance::Whole => Reply::live(&self.sessions, &turn, feed),
+        };
+        reply.one_shot = self.ledger.session.one_shot;
+        Ok(reply)
+    }
+
+    async fn starting_point(&self, start: &Start) -> Result<Option<Turn>, Refusal> {
+        let ledger = &self.ledger;
+        let id = match start {
+            // What a failed turn did is part of the work that the next one goes on with.
+            Start::Latest => {
+                let acted = |turn: &&Turn| turn.outcome.as_ref().is_some_and(|outcome| outcome.acted);
+                return Ok(ledger.last.as_ref().filter(acted).or(ledger.head.as_ref()).cloned());
+            }
+            Start::Tip(id, _) => return ledger.tip(id).cloned().map(Some).ok_or(Refusal::Moved),
+            Start::Point(id) => id,
+            Start::Again(id) => &ledger.last.as_ref().filter(|last| last.id == *id).ok_or(Refusal::Moved)?.parent_id,
+        };
+        match id {
+            Some(id) => Ok(self.sessions.store.turn(id).await?),
+            None => Ok(None),
+        }
+    }
+
+    /// Records what the request says of the past, and gives the turn's parent.
+    fn add_history(
+        &mut self,
+        mut parent: Option<Turn>,
+        start: &Start,
+        request: &Request,
+        given: Range<usize>,
+    ) -> Option<Turn> {
+        if let (Start::Tip(_, Some(amendment)), Some(parent)) = (start, &mut parent) {
+            parent.trace.last = amendment.exchange;
+            parent.kept = amendment.kept.map(|kept| kept as i64);
+            self.ledger.session.status.marked = true;
+            self.ledger.change.changed_turns.push(parent.clone());
+        }
+        let messages = &request.ask.messages[given];
+        let history = History::of(messages);
+        let mut row = self.row(parent.as_ref(), request);
+        let Some(trace) = history.traces(row.trace).last() else { return parent };
+        row.trace = trace;
+        row.outcome = Some(Outcome { calls: history.last().2, ..Outcome::new(StopReason::EndTurn) });
+        let new = NewTurn { trail: Some(history.exchanges), ..NewTurn::new(row.clone(), messages.to_vec()) };
+        self.ledger.change.new_turns.push(new);
+        Some(row)
+    }
+
+    fn add_turn(&mut self, parent: Option<Turn>, request: &Request, model: Option<String>) -> Turn {
+        let (ask, input) = (&request.ask, request.input());
+        let mut turn = Turn { model: model.clone(), ..self.row(parent.as_ref(), request) };
+        turn.trace = turn.trace.then(Exchange::open(input)).with_system(&ask.settings.system);
+        let status = &mut self.ledger.session.status;
+        status.turns += 1;
+        turn.number = status.turns;
+        (status.model, status.exit) = (model, None);
+        self.ledger.change.new_turns.push(NewTurn {
+            request: Some((request.retry_key, request.body)),
+            metadata: ask.metadata.clone(),
+            envelope: ask.envelope.clone(),
+            ..NewTurn::new(turn.clone(), input.to_vec())
+        });
+        for message in input {
+            let event = match message {
+                Message::Tool { call_id, is_error, .. } => {
+                    Event::ToolResult { id: call_id.clone(), text: message.text(), is_error: *is_error }
+                }
+                _ => Event::User { text: message.text() },
+            };
+            self.ledger.record(Some(&turn.id), event);
+        }
+        self.ledger.place(parent, turn.clone());
+        turn
+    }
+
+    /// A row that stands where `parent` ends.
+    fn row(&self, parent: Option<&Turn>, request: &Request) -> Turn {
+        Turn {
+            id: TurnId::random(),
+            session_id: self.ledger.session.id.clone(),
+            number: 0,
+            parent_id: parent.map(|parent| parent.id.clone()),
+            copy_of: None,
+            model: None,
+            created_at: now(),
+            scope: request.scope,
+            trace: parent.map(|parent| parent.trace).unwrap_or_default(),
+            touched: self.ledger.session.status.touched,
+            delivered: false,
+            kept: None,
+            outcome: None,
+        }
+    }
+}

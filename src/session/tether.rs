@@ -1,0 +1,163 @@
+//! The task that holds one sandbox: it starts it, keeps the link up, reads the journal, and stops it in the end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::Method;
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+
+use super::Sessions;
+use crate::access::Caller;
+use crate::config::Profile;
+use crate::egress::ModelProxy;
+use crate::failure::Failure;
+use crate::id::TurnId;
+use crate::install::{self, Installed};
+use crate::link::{self, Driver, Entry, Hello, Link, Side};
+use crate::sandbox::{Exit, Sandbox, Spec, Workspace};
+use crate::store::SessionRecord;
+
+/// How long a runner may take to connect and answer.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a session's task hears of its sandbox.
+pub enum Signal {
+    Up(Link, Hello),
+    /// An entry of the journal, and its size.
+    Entry(Entry, usize),
+    /// The runner would not take a turn.
+    Refused(TurnId, Failure),
+    /// The sandbox has ended, or never started. Nothing follows.
+    Gone(Exit),
+}
+
+pub struct Tether {
+    pub sessions: Sessions,
+    pub session: SessionRecord,
+    pub profile: Arc<Profile>,
+    pub owner: Caller,
+    pub signals: mpsc::Sender<Signal>,
+    pub stop: CancellationToken,
+}
+
+fn because(cause: impl std::fmt::Display) -> Exit {
+    Exit { code: None, signal: None, reason: format!("{cause:#}") }
+}
+
+impl Tether {
+    pub async fn run(self, adopted: Option<Arc<dyn Sandbox>>) {
+        let mut sandbox = adopted;
+        if let Some(exit) = self.hold(&mut sandbox).await.unwrap_or_else(|error| Some(because(error))) {
+            self.stop.run_until_cancelled(self.signals.send(Signal::Gone(exit))).await;
+        }
+        if let Some(sandbox) = sandbox
+            && let Err(error) = sandbox.stop().await
+        {
+            tracing::error!("cannot stop the sandbox: {error:#}");
+        }
+    }
+
+    /// Ends with the sandbox's exit, or with none when told to stop.
+    async fn hold(&self, sandbox: &mut Option<Arc<dyn Sandbox>>) -> anyhow::Result<Option<Exit>> {
+        let Some(installed) = self.stop.run_until_cancelled(self.install()).await.transpose()? else { return Ok(None) };
+        let sandbox = match sandbox {
+            Some(adopted) => adopted,
+            // Never cancelled: a start that is cut short would leave a sandbox that nobody holds.
+            None => sandbox.insert(self.sessions.backend.start(&self.spec(installed.as_ref())).await?),
+        };
+        let agent = link::Agent {
+            driver: self.profile.driver,
+            program: installed.map(|installed| installed.program),
+            allow_tools: if self.session.own_tools { self.profile.allow_tools.clone() } else { Some(Vec::new()) },
+            deny_tools: self.profile.deny_tools.clone(),
+            env: self.profile.env.clone(),
+        };
+        self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent)).await.transpose()
+    }
+
+    async fn install(&self) -> anyhow::Result<Option<Installed>> {
+        if self.profile.driver == Driver::Shell {
+            return Ok(None);
+        }
+        let name = &self.profile.agent;
+        Ok(Some(install::ensure(name, &self.sessions.config.agent(name), &self.sessions.data_dir).await?))
+    }
+
+    fn spec(&self, installed: Option<&Installed>) -> Spec {
+        let profile = &self.profile;
+        let profiles_own = || profile.workspace.clone().map(|path| Workspace { root: path.clone(), path });
+        Spec {
+            session: self.session.id.clone(),
+            image: profile.image.clone(),
+            workspace: self.session.workspace.clone().or_else(profiles_own),
+            read_only_workspace: profile.read_only_workspace,
+            agent: installed.map(|installed| installed.mount.clone()),
+            mounts: profile.mounts.clone(),
+            limits: profile.limits,
+        }
+    }
+
+    async fn keep_linked(&self, sandbox: &dyn Sandbox, agent: &link::Agent) -> anyhow::Result<Exit> {
+        let proxy = ModelProxy {
+            client: self.sessions.client.clone(),
+            profile: self.profile.clone(),
+            keys: self.sessions.keys.clone(),
+            owner: self.owner.clone(),
+            tasks: self.sessions.tasks.clone(),
+        };
+        let router = proxy.router();
+        let mut read = self.session.status.journal.unsigned_abs();
+        loop {
+            let connect = async {
+                let link = Link::new(sandbox.accept().await?, Side::Gateway, router.clone());
+                let (hello, told) = tokio::join!(
+                    link.call::<Hello>(Method::GET, "/hello", &()),
+                    link.call::<()>(Method::PUT, "/agent", agent)
+                );
+                anyhow::Ok(told.and(hello).map(|hello| (link, hello)))
+            };
+            let connected = tokio::select! {
+                exit = sandbox.exited() => return Ok(exit),
+                connected = tokio::time::timeout(PATIENCE, connect) => connected,
+            };
+            let Ok(connected) = connected else { return Ok(because("its runner did not answer within a minute")) };
+            let ended = match connected? {
+                Ok((link, hello)) => self.read_journal(link, hello, &mut read).await,
+                Err(error) => Err(error),
+            };
+            match ended {
+                Ok(()) | Err(link::Error::Down) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Passes entries on until the link drops. `read` is the number of the last.
+    async fn read_journal(&self, link: Link, hello: Hello, read: &mut u64) -> Result<(), link::Error> {
+        let send = async |signal| self.signals.send(signal).await.map_err(|_| link::Error::Down);
+        send(Signal::Up(link.clone(), hello)).await?;
+        let body = link.request(Method::GET, &format!("/journal?after={read}"), Body::empty()).await?.into_body();
+        let bytes = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
+        let mut lines = FramedRead::with_capacity(bytes, LinesCodec::new_with_max_length(link::MAX_ENTRY_BYTES), 1024);
+        while let Some(line) = lines.next().await {
+            let line = line.map_err(|error| match error {
+                LinesCodecError::Io(_) => link::Error::Down,
+                LinesCodecError::MaxLineLengthExceeded => link::Error::Garbled("an entry is too long".into()),
+            })?;
+            // The error could quote the line, which is the conversation's and not for the log.
+            let entry: Entry =
+                serde_json::from_str(&line).map_err(|_| link::Error::Garbled("a broken entry".into()))?;
+            if entry.number != *read + 1 {
+                return Err(link::Error::Garbled(format!("entry {} came after entry {read}", entry.number)));
+            }
+            *read = entry.number;
+            send(Signal::Entry(entry, line.len())).await?;
+        }
+        Ok(())
+    }
+}

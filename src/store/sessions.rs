@@ -1,0 +1,200 @@
+//! The rows of sessions.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sqlx::types::Json;
+use sqlx::{FromRow, QueryBuilder};
+use utoipa::ToSchema;
+
+use super::{Result, Store, now, taken};
+use crate::failure::{Code, Failure};
+use crate::id::{KeyId, SessionId, TurnId};
+use crate::name::Name;
+use crate::sandbox::{Exit, Workspace};
+use crate::turn::Usage;
+
+/// What a session is doing. A stopped one has no sandbox, keeps its files, and resumes at its next turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(rename_all = "lowercase")]
+pub enum State {
+    Starting,
+    Idle,
+    Busy,
+    Waiting,
+    #[default]
+    Stopped,
+}
+
+#[derive(Clone, Debug, FromRow)]
+pub struct SessionRecord {
+    pub id: SessionId,
+    pub key_id: KeyId,
+    pub name: Option<Name>,
+    pub profile: String,
+    /// The model of turns that name none.
+    pub pinned_model: Option<String>,
+    pub parent_id: Option<SessionId>,
+    #[sqlx(json(nullable))]
+    pub workspace: Option<Workspace>,
+    #[sqlx(json(nullable))]
+    pub metadata: Option<Value>,
+    pub issue: Option<String>,
+    pub one_shot: bool,
+    pub own_tools: bool,
+    pub created_at: i64,
+    #[sqlx(flatten)]
+    pub status: Status,
+}
+
+/// The part of a session that changes. Only the session's task writes it.
+#[derive(Clone, Debug, Default, PartialEq, FromRow)]
+pub struct Status {
+    pub state: State,
+    pub model: Option<String>,
+    #[sqlx(json(nullable))]
+    pub exit: Option<Exit>,
+    pub stopped_by: Option<String>,
+    pub started_at: Option<i64>,
+    pub used_at: i64,
+    pub head: Option<TurnId>,
+    pub last: Option<TurnId>,
+    pub turns: i64,
+    pub events: i64,
+    pub journal: i64,
+    /// Whether a tool, an upload or `exec` may have changed the workspace.
+    pub touched: bool,
+    /// Whether it holds something that no history shows.
+    pub marked: bool,
+    #[sqlx(json)]
+    pub usage: Usage,
+}
+
+/// Which sessions to list.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// None lists those of every key.
+    pub key: Option<KeyId>,
+    pub after: Option<SessionId>,
+    pub newest_first: bool,
+    pub live_only: bool,
+    pub limit: u32,
+}
+
+impl SessionRecord {
+    pub fn new(key_id: KeyId, profile: &str) -> Self {
+        let created_at = now();
+        Self {
+            id: SessionId::random(),
+            key_id,
+            name: None,
+            profile: profile.to_owned(),
+            pinned_model: None,
+            parent_id: None,
+            workspace: None,
+            metadata: None,
+            issue: None,
+            one_shot: false,
+            own_tools: true,
+            created_at,
+            status: Status { used_at: created_at, ..Status::default() },
+        }
+    }
+
+    /// Whoever knows its name can go on with it unseen, so it is like no other session.
+    pub fn named(self, name: Name) -> Self {
+        Self { name: Some(name), status: Status { marked: true, ..self.status }, ..self }
+    }
+}
+
+impl Store {
+    pub async fn insert_session(&self, session: &SessionRecord) -> Result<()> {
+        let status = &session.status;
+        let inserted = sqlx::query(
+            "INSERT INTO sessions (id, key_id, name, profile, pinned_model, parent_id, workspace, metadata, issue,
+                 one_shot, own_tools, created_at, used_at, state, model, touched, marked, turns, events, journal, usage)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, 'stopped', $13, $14, $15, 0, 0, 0, '{}')",
+        )
+        .bind(&session.id)
+        .bind(&session.key_id)
+        .bind(&session.name)
+        .bind(&session.profile)
+        .bind(&session.pinned_model)
+        .bind(&session.parent_id)
+        .bind(session.workspace.as_ref().map(Json))
+        .bind(&session.metadata)
+        .bind(&session.issue)
+        .bind(session.one_shot)
+        .bind(session.own_tools)
+        .bind(session.created_at)
+        .bind(&status.model)
+        .bind(status.touched)
+        .bind(status.marked)
+        .execute(&self.writer)
+        .await;
+        if taken(inserted)? {
+            let name = session.name.as_ref().map_or("", Name::as_str);
+            let message = format!("The name `{name}` is taken. Choose another, or delete that session.");
+            return Err(Failure::new(Code::NameTaken, message).at("name"));
+        }
+        Ok(())
+    }
+
+    pub async fn session(&self, id: &SessionId) -> Result<Option<SessionRecord>> {
+        Ok(sqlx::query_as("SELECT * FROM sessions WHERE id = $1").bind(id).fetch_optional(&self.readers).await?)
+    }
+
+    /// The sessions with this name: that of `key`, or with no key up to two of anybody's.
+    pub async fn sessions_named(&self, name: &str, key: Option<&KeyId>) -> Result<Vec<SessionRecord>> {
+        let query = sqlx::query_as("SELECT * FROM sessions WHERE name = $1 AND ($2 IS NULL OR key_id = $2) LIMIT 2");
+        Ok(query.bind(name).bind(key).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn list_sessions(&self, filter: &Filter) -> Result<Vec<SessionRecord>> {
+        let mut query = QueryBuilder::new("SELECT * FROM sessions WHERE TRUE");
+        if let Some(key) = &filter.key {
+            // The `+` keeps SQLite on the index of live sessions, which is the small one.
+            query.push(if filter.live_only { " AND +key_id = " } else { " AND key_id = " }).push_bind(key);
+        }
+        if filter.live_only {
+            query.push(" AND state <> 'stopped'");
+        }
+        if let Some(after) = &filter.after {
+            query.push(if filter.newest_first { " AND seq <" } else { " AND seq >" });
+            query.push(" (SELECT seq FROM sessions WHERE id = ").push_bind(after).push(")");
+        }
+        query.push(if filter.newest_first { " ORDER BY seq DESC" } else { " ORDER BY seq" });
+        Ok(query.push(" LIMIT ").push_bind(filter.limit).build_query_as().fetch_all(&self.readers).await?)
+    }
+
+    /// The sessions that an earlier gateway left with something to do.
+    pub async fn unsettled_sessions(&self) -> Result<Vec<SessionId>> {
+        let sql = "SELECT id FROM sessions INDEXED BY sessions_live WHERE state <> 'stopped'
+                   UNION SELECT id FROM sessions INDEXED BY sessions_one_shot WHERE one_shot";
+        Ok(sqlx::query_scalar(sql).fetch_all(&self.readers).await?)
+    }
+
+    /// The longest unused of the sessions that `retain` does not spare, with the times of their last use.
+    pub async fn least_used_sessions(&self, limit: u32) -> Result<Vec<(SessionId, i64)>> {
+        let sql = "SELECT id, used_at FROM sessions WHERE name IS NULL AND workspace IS NULL ORDER BY used_at LIMIT $1";
+        Ok(sqlx::query_as(sql).bind(limit).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn delete_session(&self, id: &SessionId) -> Result<()> {
+        sqlx::query("DELETE FROM sessions WHERE id = $1").bind(id).execute(&self.writer).await?;
+        sqlx::query("PRAGMA incremental_vacuum(4096)").execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn save_logs(&self, id: &SessionId, lines: &[String]) -> Result<()> {
+        let query = sqlx::query("UPDATE sessions SET logs = $2 WHERE id = $1");
+        query.bind(id).bind(Json(lines)).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn logs(&self, id: &SessionId) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT logs FROM sessions WHERE id = $1 AND logs IS NOT NULL");
+        let lines: Option<Json<Vec<String>>> = query.bind(id).fetch_optional(&self.readers).await?;
+        Ok(lines.unwrap_or_default().0)
+    }
+}
