@@ -1,12 +1,13 @@
 //! What runs inside a sandbox: the agent, its journal, and the runner's end of the link.
 
-#![allow(dead_code)]
-
 mod agents;
+mod client_tools;
 mod format;
 mod init;
 mod journal;
+mod loopback;
 mod marks;
+mod processes;
 mod reply;
 mod routes;
 mod terminal;

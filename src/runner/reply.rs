@@ -137,8 +137,10 @@ impl Reply {
     }
 
     pub async fn used(&mut self, usage: Usage) {
-        self.usage += usage;
-        self.push(Event::Usage(usage)).await;
+        if usage != Usage::default() {
+            self.usage += usage;
+            self.push(Event::Usage(usage)).await;
+        }
     }
 
     fn end(&mut self, cut: Cut) {
@@ -155,7 +157,7 @@ impl Reply {
     }
 
     /// A halted turn has little left to say, and must end even if nobody reads the journal.
-    async fn push(&self, event: Event) {
+    pub async fn push(&self, event: Event) {
         self.halt.run_until_cancelled(self.journal.room()).await;
         self.journal.push(event);
     }

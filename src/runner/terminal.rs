@@ -10,13 +10,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pty_process::{Command, OwnedReadPty, OwnedWritePty, Size};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use rustix::termios::{self, LocalModes, OptionalActions};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 
 use super::agents::Berth;
 use super::lock;
+use super::processes::{self, oom_kills};
 use crate::failure::{Code, Failure};
 use crate::sandbox::Exit;
 use crate::turn::Event;
@@ -77,7 +78,7 @@ impl Screen {
 
 type Listener = Arc<Mutex<Option<mpsc::Sender<Vec<u8>>>>>;
 
-/// Dropping it kills the program.
+/// Dropping it kills the program and what that has started.
 pub struct Terminal {
     keys: OwnedWritePty,
     master: OwnedFd,
@@ -149,6 +150,13 @@ impl Terminal {
         }
     }
 
+    /// Whether the program is asleep, and has set the terminal up for keys or is reading from it.
+    pub fn waits_for_keys(&self) -> bool {
+        let is_raw =
+            termios::tcgetattr(&self.master).is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ICANON));
+        (is_raw && processes::is_asleep(self.leader)) || processes::reads_input(self.leader)
+    }
+
     /// Kills the job that a shell has put in the foreground, if there is one.
     pub fn kill_job(&self) {
         if let Some(job) = termios::tcgetpgrp(&self.master).ok().filter(|job| *job != self.leader) {
@@ -159,7 +167,14 @@ impl Terminal {
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        self.signal(Signal::KILL);
+        if !self.has_exited() {
+            // An agent starts its tools in sessions of their own, where they would outlive it.
+            let tools = processes::descendants(self.leader);
+            self.signal(Signal::KILL);
+            for tool in tools {
+                let _ = kill_process(tool, Signal::KILL);
+            }
+        }
     }
 }
 
@@ -183,11 +198,4 @@ fn explain(status: ExitStatus, oom_kills_before: u64) -> Exit {
         None => format!("exit code {}", status.code().unwrap_or_default()),
     };
     Exit { code: status.code(), signal: status.signal(), reason }
-}
-
-/// How many of the sandbox's processes the kernel has killed for memory, by cgroup v2 or v1.
-fn oom_kills() -> u64 {
-    let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
-    let counts = files.iter().find_map(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
-    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }

@@ -1,5 +1,7 @@
 //! The runner's link to the gateway, made again whenever it drops.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -17,6 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 #[derive(Clone, Default)]
 pub struct Uplink {
     link: watch::Sender<Option<Link>>,
+    drops: Arc<AtomicU64>,
 }
 
 /// A call of the provider's API, which can be sent more than once.
@@ -36,9 +39,15 @@ impl Uplink {
             let link = Link::new(next_stream().await, Side::Runner, router.clone());
             self.link.send_replace(Some(link.clone()));
             link.closed().await;
+            self.drops.fetch_add(1, Ordering::Relaxed);
             self.link.send_replace(None);
             tokio::time::sleep(FIRST_PAUSE).await;
         }
+    }
+
+    /// Changes whenever the link drops.
+    pub fn generation(&self) -> u64 {
+        self.drops.load(Ordering::Relaxed)
     }
 
     /// Passes a call to the gateway's model proxy. While there is no gateway, the call waits for the next one.

@@ -1,5 +1,6 @@
 //! The ways of driving an agent: one trait, and a folder for each driver.
 
+mod claude_code;
 mod shell;
 
 use std::path::{Path, PathBuf};
@@ -70,7 +71,7 @@ pub struct Berth {
 
 pub fn driver(agent: Agent, berth: Berth) -> Box<dyn Driver> {
     match agent.driver {
-        link::Driver::ClaudeCode => unimplemented!(),
+        link::Driver::ClaudeCode => Box::new(claude_code::ClaudeCode::new(agent, berth)),
         link::Driver::Shell => Box::new(shell::Shell::new(agent, berth)),
     }
 }

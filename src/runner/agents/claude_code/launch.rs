@@ -1,0 +1,194 @@
+//! Starting the CLI with no dialog, and knowing when it takes input.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use pty_process::Command;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use super::server::{self, Signal};
+use super::transcript::Transcript;
+use super::unwritable;
+use crate::failure::{Code, Failure};
+use crate::link::{Agent, place};
+use crate::runner::agents::{Berth, environment};
+use crate::runner::client_tools::{self, ClientTools};
+use crate::runner::loopback::Loopback;
+use crate::runner::terminal::Terminal;
+use crate::turn::Settings;
+
+/// What is pasted in place of a prompt starts with this.
+pub const PLACEHOLDER: &str = "moorage-turn-";
+/// Not in the home: the CLI writes a megabyte of type declarations there.
+const MOD_DIR: &str = "/tmp/.moorage-mod";
+/// The gateway adds the real key. The CLI knows a key by its last 20 characters.
+const DUMMY_KEY: &str = "sandbox-has-no-key";
+/// These wait for a person, wake the agent between turns, or move its transcript.
+const UNFIT_TOOLS: &str =
+    "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
+const START_LIMIT: Duration = Duration::from_secs(120);
+/// A CLI that has shown something and then only waited for keys this long, without being ready, is in a dialog.
+const DIALOG_AFTER: Duration = Duration::from_secs(3);
+/// The longest time that a timer of the CLI can be set to: 24 days.
+const NEVER_MS: &str = "2147483647";
+
+const VARIABLES: &[(&str, &str)] = &[
+    ("TERM", "xterm-256color"),
+    ("IS_SANDBOX", "1"),
+    ("ANTHROPIC_API_KEY", DUMMY_KEY),
+    ("DISABLE_AUTOUPDATER", "1"),
+    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+    ("CLAUDE_CODE_DISABLE_TERMINAL_TITLE", "1"),
+    ("CLAUDE_CODE_DISABLE_FEEDBACK_SURVEY", "1"),
+    ("CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION", "0"),
+    ("CLAUDE_CODE_ENABLE_AWAY_SUMMARY", "0"),
+    ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
+    ("CLAUDE_CODE_DISABLE_CRON", "1"),
+    // The workspace's settings are not read, since they can turn the mod off. This brings its CLAUDE.md back.
+    ("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD", "1"),
+    // Each model call then says whether it is the main conversation's.
+    ("CLAUDE_CODE_GATEWAY_HINT_HEADERS", "1"),
+    // The runner retries and the gateway keeps the time. A call waits as long as the gateway is away.
+    ("CLAUDE_CODE_MAX_RETRIES", "1"),
+    ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
+    ("API_TIMEOUT_MS", NEVER_MS),
+    ("CLAUDE_ENABLE_STREAM_WATCHDOG", "0"),
+    ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", NEVER_MS),
+    ("CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS", NEVER_MS),
+    // A call of a client's tool blocks for as long as the client takes.
+    ("ENABLE_TOOL_SEARCH", "false"),
+    ("MCP_TOOL_TIMEOUT", NEVER_MS),
+    ("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", "0"),
+    ("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT", "0"),
+];
+
+/// One run of the CLI.
+pub struct Process {
+    pub terminal: Terminal,
+    pub transcript: Transcript,
+    pub signals: mpsc::Receiver<Signal>,
+    pub client_tools: ClientTools,
+    /// Whether it was started with a model other than its default.
+    pub has_model: bool,
+    _port: Loopback,
+}
+
+pub fn config_dir() -> PathBuf {
+    Path::new(place::HOME).join(".claude")
+}
+
+impl Process {
+    pub async fn launch(
+        agent: &Agent,
+        berth: &Berth,
+        transcript: Transcript,
+        settings: &Settings,
+    ) -> Result<Self, Failure> {
+        let client_tools = ClientTools::default();
+        let (router, signals) = server::router(berth, &transcript.session);
+        let port = Loopback::serve(router.merge(client_tools.router())).await.map_err(Failure::internal)?;
+        write_files(&port.url).map_err(unwritable)?;
+        berth.screen.clear();
+        let terminal = Terminal::spawn(command(agent, &port.url, &transcript, settings), berth).map_err(|error| {
+            let advice = "Check `[agents.claude-code] path`, and that the image has glibc.";
+            Failure::new(Code::AgentFailed, format!("Claude Code cannot be started: {error}. {advice}"))
+        })?;
+        tokio::select! {
+            ready = ready(&terminal, berth) => ready?,
+            exit = terminal.exited() => {
+                return Err(berth.screen.failure(&format!("Claude Code ended while it started: {}.", exit.reason)));
+            }
+        }
+        Ok(Self { terminal, transcript, signals, client_tools, has_model: settings.model.is_some(), _port: port })
+    }
+}
+
+fn command(agent: &Agent, url: &str, transcript: &Transcript, settings: &Settings) -> Command {
+    let conduit = json!({"type": "http", "url": format!("{url}{}", client_tools::PATH), "alwaysLoad": true});
+    let denied = agent.deny_tools.iter().fold(UNFIT_TOOLS.to_owned(), |list, tool| list + "," + tool);
+    let mut arguments = vec![
+        format!("--{}={}", if transcript.exists() { "resume" } else { "session-id" }, transcript.session),
+        format!("--plugin-dir={MOD_DIR}"),
+        format!("--settings={}", json!({"skipDangerousModePermissionPrompt": true, "disableAllHooks": false})),
+        format!("--mcp-config={}", json!({"mcpServers": {client_tools::SERVER: conduit}})),
+        format!("--add-dir={}", place::WORKSPACE),
+        format!("--disallowedTools={denied}"),
+        // Without this a resumed session takes the model of its last turn.
+        format!("--model={}", settings.model.as_deref().unwrap_or("default")),
+    ];
+    arguments.extend(agent.allow_tools.as_ref().map(|tools| format!("--tools={}", tools.join(","))));
+    // An image's variables for the CLI could turn the transcript off or lead past the runner.
+    let is_for_cli = |name: &str| name.starts_with("CLAUDE") || name.starts_with("ANTHROPIC");
+    Command::new(agent.program.as_deref().unwrap_or("claude"))
+        .args(["--dangerously-skip-permissions", "--strict-mcp-config", "--setting-sources=user"])
+        .args(["--system-prompt-snapshot", "off"])
+        .args(arguments)
+        .current_dir(place::WORKSPACE)
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| !is_for_cli(&name.to_string_lossy())))
+        .envs(environment())
+        .envs(&agent.env)
+        .envs(VARIABLES.iter().copied())
+        .env("ANTHROPIC_BASE_URL", url)
+        .env("CLAUDE_CONFIG_DIR", config_dir())
+}
+
+fn write_files(url: &str) -> io::Result<()> {
+    let (config, module) = (config_dir(), Path::new(MOD_DIR));
+    // What a killed CLI leaves: a status that would pass for the new one's, and a lock that it would wait for.
+    let _ = fs::remove_dir_all(config.join("sessions"));
+    let _ = fs::remove_dir_all(config.join(".claude.json.lock"));
+    let state = json!({
+        "hasCompletedOnboarding": true,
+        "projects": {place::WORKSPACE: {
+            "hasTrustDialogAccepted": true,
+            "hasClaudeMdExternalIncludesApproved": true,
+            "hasClaudeMdExternalIncludesWarningShown": true,
+        }},
+        "customApiKeyResponses": {"approved": [DUMMY_KEY]},
+    });
+    let register = include_str!("register.js").replace("{{RUNNER}}", url).replace("{{PLACEHOLDER}}", PLACEHOLDER);
+    for (file, content) in [
+        (config.join(".claude.json"), state.to_string()),
+        (module.join(".claude-plugin/plugin.json"), json!({"name": "moorage", "version": "1.0.0"}).to_string()),
+        (module.join("hooks/hooks.json"), json!({"modules": ["./register.js"]}).to_string()),
+        (module.join("hooks/register.js"), register),
+    ] {
+        file.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(file, content)?;
+    }
+    Ok(())
+}
+
+/// Text that is sent before the CLI calls itself idle is lost.
+async fn ready(terminal: &Terminal, berth: &Berth) -> Result<(), Failure> {
+    let started = Instant::now();
+    let mut last_busy = started;
+    while !is_idle() {
+        if !terminal.waits_for_keys() {
+            last_busy = Instant::now();
+        } else if last_busy.elapsed() > DIALOG_AFTER {
+            if !berth.screen.tail(1).is_empty() {
+                return Err(in_dialog(berth));
+            }
+            last_busy = Instant::now();
+        }
+        if started.elapsed() > START_LIMIT {
+            return Err(berth.screen.failure(&format!("Claude Code was not ready after {START_LIMIT:?}.")));
+        }
+        tokio::time::sleep(Duration::from_millis(4)).await;
+    }
+    Ok(())
+}
+
+fn is_idle() -> bool {
+    let files = fs::read_dir(config_dir().join("sessions")).into_iter().flatten().flatten();
+    let mut statuses = files.filter_map(|file| serde_json::from_slice::<Value>(&fs::read(file.path()).ok()?).ok());
+    statuses.any(|status| status["status"] == "idle")
+}
+
+pub fn in_dialog(berth: &Berth) -> Failure {
+    berth.screen.failure("Claude Code shows a dialog that moorage does not know, so no key was pressed.")
+}

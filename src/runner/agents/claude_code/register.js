@@ -1,0 +1,70 @@
+// The mod that runs inside Claude Code. It puts the turn in place of the pasted placeholder, and reports back.
+
+const RUNNER = "{{RUNNER}}";
+const PLACEHOLDER = "{{PLACEHOLDER}}";
+
+const post = ($, path, body) =>
+  $.http.fetch(RUNNER + path, {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    // Half of a surrogate pair is no JSON to the runner.
+    body: JSON.stringify(body, (_, value) => (typeof value === "string" ? value.toWellFormed() : value)),
+    timeoutMs: 600000,
+  });
+const report = ($, body) => post($, "/mod/report", body);
+const ask = async ($) => JSON.parse((await post($, "/mod/cue", {})).text);
+
+const textOf = (content) =>
+  typeof content === "string" ? content : (content ?? []).map((block) => block.text ?? `[${block.type}]`).join("\n");
+
+export function register(on) {
+  let cue = {};
+  let lastRow;
+
+  on("prompt.submit", async ($, e, next) => {
+    // Anything else would start a turn that nobody ordered or records.
+    if (!e.text.startsWith(PLACEHOLDER)) return e.turnId ? next(e) : { drop: "Turns come through the gateway." };
+    cue = await ask($);
+    return next({ ...e, text: cue.text });
+  });
+
+  on("turn.step", async function* ($, e, next) {
+    if (e.agentId) return yield* next(e);
+    // The results of the client's tools come with new settings.
+    if (e.index > 0) cue = await ask($);
+    return yield* next({ ...e, model: cue.model ?? e.model, ...(cue.effort && { effort: cue.effort }) });
+  });
+
+  // The sandbox is the boundary, and nobody is there to answer a question.
+  on("tool.check", async ($, e, next) => {
+    const verdict = await next(e);
+    return verdict.decision === "ask" ? { decision: "allow" } : verdict;
+  });
+
+  on("session.append", async ($, e, next) => {
+    const stored = await next(e);
+    const { type, name, content } = e.message;
+    if (e.agentId) return stored;
+    if (type === "user" || type === "assistant") lastRow = e.uuid;
+    if (type === "system" && name !== "turn_duration") {
+      await report($, { type: "system", subtype: name ?? "notice", text: textOf(content) });
+    }
+    for (const block of e.door === "tool-result" ? content : []) {
+      if (block.type !== "tool_result") continue;
+      const is_error = block.is_error ?? false;
+      await report($, { type: "tool_result", id: block.tool_use_id, text: textOf(block.content), is_error });
+    }
+    return stored;
+  });
+
+  on("session.state", async ($, e, next) => {
+    if (e.status === "waiting") await report($, { type: "dialog" });
+    return next(e);
+  });
+
+  on("turn.complete", async ($, e, next) => {
+    const error = e.reason === "error" ? e.answer : undefined;
+    if (!e.agentId) await report($, { type: "complete", row: lastRow, error });
+    return next(e);
+  });
+}

@@ -1,0 +1,97 @@
+//! What the CLI calls on its loopback port: the provider's API, and the mod's two routes.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+
+use super::exchange::{self, Caller};
+use super::provider::refusal;
+use crate::runner::agents::Berth;
+use crate::runner::uplink::{ModelCall, Uplink};
+use crate::turn::Usage;
+
+/// What a process has to say to the running turn, in order.
+pub enum Signal {
+    /// A model call of the main conversation.
+    Call(Box<ModelCall>, Caller),
+    /// Another model call has ended: a subagent's, or a compaction.
+    Used(Usage),
+    Cue(oneshot::Sender<Cue>),
+    Report(Report),
+}
+
+/// What the mod is to put into the turn.
+#[derive(Serialize)]
+pub struct Cue {
+    pub text: Option<String>,
+    pub model: Option<String>,
+    pub effort: Option<&'static str>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Report {
+    ToolResult { id: String, text: String, is_error: bool },
+    System { subtype: String, text: String },
+    Dialog,
+    Complete { row: Option<String>, error: Option<String> },
+}
+
+struct Server {
+    signals: mpsc::Sender<Signal>,
+    uplink: Uplink,
+    session: String,
+}
+
+pub fn router(berth: &Berth, session: &str) -> (Router, mpsc::Receiver<Signal>) {
+    let (signals, receiver) = mpsc::channel(64);
+    let router = Router::new()
+        .route("/v1/{*path}", any(model))
+        .route("/mod/cue", post(cue))
+        .route("/mod/report", post(report))
+        .with_state(Arc::new(Server { signals, uplink: berth.uplink.clone(), session: session.to_owned() }));
+    (router, receiver)
+}
+
+async fn model(
+    State(server): State<Arc<Server>>,
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    // A CLI that the agent itself starts inherits this port, and has a main conversation too.
+    let is_main = uri.path() == "/v1/messages"
+        && header("x-claude-code-request-class") == Some("main")
+        && header("x-claude-code-session-id") == Some(&server.session);
+    let call = ModelCall { method, uri, headers, body };
+    let (caller, response) = Caller::new();
+    if is_main {
+        let _ = server.signals.send(Signal::Call(Box::new(call), caller)).await;
+    } else {
+        tokio::spawn(async move {
+            if let Some(usage) = exchange::aside(&server.uplink, call, caller).await {
+                let _ = server.signals.send(Signal::Used(usage)).await;
+            }
+        });
+    }
+    response.await.unwrap_or_else(|_| refusal(StatusCode::BAD_REQUEST, "The turn is over."))
+}
+
+async fn cue(State(server): State<Arc<Server>>) -> Response {
+    let (sender, cue) = oneshot::channel();
+    let _ = server.signals.send(Signal::Cue(sender)).await;
+    cue.await.map(Json).map_err(|_| StatusCode::GONE).into_response()
+}
+
+async fn report(State(server): State<Arc<Server>>, Json(report): Json<Report>) {
+    let _ = server.signals.send(Signal::Report(report)).await;
+}

@@ -1,0 +1,152 @@
+//! The CLI's transcript: following it by byte offset, and going back to a place in it.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::Place;
+use super::history::Start;
+use super::launch::config_dir;
+
+/// The transcript is looked at only while something waits for it, and then this often.
+const POLL: Duration = Duration::from_millis(4);
+const MAX_RECORD_BYTES: u64 = 64 << 20;
+
+pub struct Transcript {
+    /// The CLI's session id, which is the file's name.
+    pub session: String,
+    /// All before this has been read.
+    offset: u64,
+    /// The last row that [`Self::reaches`] found.
+    reached: Option<String>,
+    appeared: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Record<'a> {
+    r#type: &'a str,
+    uuid: Option<String>,
+    parent_uuid: Option<String>,
+    #[serde(borrow)]
+    message: Option<&'a RawValue>,
+}
+
+impl Default for Transcript {
+    fn default() -> Self {
+        Self::of(uuid::Uuid::new_v4())
+    }
+}
+
+impl Transcript {
+    fn of(session: uuid::Uuid) -> Self {
+        Self { session: session.to_string(), offset: 0, reached: None, appeared: false }
+    }
+
+    fn directory() -> PathBuf {
+        config_dir().join("projects/-workspace")
+    }
+
+    fn path(&self) -> PathBuf {
+        Self::directory().join(format!("{}.jsonl", self.session))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path().is_file()
+    }
+
+    pub fn append(&self) -> io::Result<File> {
+        fs::create_dir_all(Self::directory())?;
+        File::options().create(true).append(true).open(self.path())
+    }
+
+    /// Waits for the file, once. If it goes later, the process still has its context, and a new one gets the history.
+    pub async fn appears(&mut self) {
+        while !self.appeared && !self.exists() {
+            tokio::time::sleep(POLL).await;
+        }
+        self.appeared = true;
+    }
+
+    /// Reads on until `row` has been written.
+    pub async fn reaches(&mut self, row: &str) {
+        while self.reached.as_deref() != Some(row) {
+            let mut found = false;
+            let read = self.read_on(|record, _| {
+                found |= record.is(row);
+                Ok(())
+            });
+            match read {
+                Ok(()) if found => self.reached = Some(row.to_owned()),
+                Err(_) if self.appeared => return,
+                _ => tokio::time::sleep(POLL).await,
+            }
+        }
+    }
+
+    /// Visits each new record with its line. A line that is half written is left for the next time.
+    fn read_on(&mut self, mut visit: impl FnMut(Record, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut file = BufReader::new(File::open(self.path())?);
+        file.seek(SeekFrom::Start(self.offset))?;
+        let mut line = Vec::new();
+        while file.by_ref().take(MAX_RECORD_BYTES).read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            match serde_json::from_slice(&line) {
+                Ok(record) => visit(record, &line)?,
+                Err(_) => tracing::warn!("skipped a broken record at byte {} of the transcript", self.offset),
+            }
+            self.offset += line.len() as u64;
+            line.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Record<'_> {
+    fn is(&self, row: &str) -> bool {
+        let has_call = || self.message.is_some_and(|message| message.get().contains(&format!(r#""id":"{row}""#)));
+        self.uuid.as_deref() == Some(row) || (self.r#type == "assistant" && has_call())
+    }
+}
+
+/// A transcript that ends at `place`: the same one if nothing was said after it, or else a copy. None if the place or
+/// any record that leads to it is missing, since the CLI would silently forget all before the gap.
+pub fn restore(place: Place) -> Option<Start> {
+    let (row, session) = (place.row?, place.session.parse().ok()?);
+    let mut transcript = Transcript::of(session);
+    let (mut known, mut whole, mut last, mut goes_on) = (HashSet::new(), true, None, false);
+    let read = transcript.read_on(|record, _| {
+        goes_on |= last.is_some() && record.message.is_some();
+        whole &= record.parent_uuid.as_ref().is_none_or(|parent| known.contains(parent));
+        if last.is_none() && record.is(&row) {
+            last = Some(record.uuid.clone().filter(|_| whole));
+        }
+        known.extend(record.uuid);
+        Ok(())
+    });
+    let last = read.ok().and(last.flatten())?;
+    let ends_cleanly = whole && transcript.path().metadata().ok()?.len() == transcript.offset;
+    if goes_on || !ends_cleanly || !place.open.is_empty() {
+        transcript = copy(Transcript::of(session), &last).ok()?;
+    }
+    Some(Start { transcript, last: Some(last), open: place.open, messages: Vec::new() })
+}
+
+/// The original stays, for the marks of its later turns.
+fn copy(mut original: Transcript, last: &str) -> io::Result<Transcript> {
+    let copy = Transcript::default();
+    let (mut file, mut done) = (BufWriter::new(copy.append()?), false);
+    original.read_on(|record, line| {
+        // These name an older end of the conversation, or are large and only for the CLI's diagnostics.
+        if !done && record.r#type != "last-prompt" && !record.r#type.starts_with("api-request") {
+            file.write_all(line)?;
+        }
+        done |= record.uuid.as_deref() == Some(last);
+        Ok(())
+    })?;
+    file.flush().map(|()| copy)
+}
