@@ -21,11 +21,11 @@ async fn tokens_tools_and_usage_come_as_events_in_their_order() {
         input_tokens,
         cached_tokens,
         output_tokens,
-        reasoning_tokens: 0,
+        ..Usage::default()
     };
     let expected = [
         Event::Text { text: " me.".into() },
-        Event::Usage(usage(117, 100, 5)),
+        Event::Usage(Usage { cache_write_tokens: 7, ..usage(117, 100, 5) }),
         Event::ToolCall { id: "toolu_1".into(), name: "Bash".into(), input },
         Event::ToolResult { id: "toolu_1".into(), text: "out".into(), is_error: false },
         Event::Reasoning { text: "Hm.".into() },
@@ -33,7 +33,7 @@ async fn tokens_tools_and_usage_come_as_events_in_their_order() {
         Event::Usage(usage(1, 0, 2)),
     ];
     assert_eq!(turn.events, expected);
-    assert_eq!((turn.outcome.usage, turn.outcome.acted), (usage(118, 100, 7), true));
+    assert_eq!((turn.outcome.usage, turn.outcome.acted), (Usage { cache_write_tokens: 7, ..usage(118, 100, 7) }, true));
 
     let task = json!({"description": "look", "prompt": "Look around.", "subagent_type": "general-purpose"});
     rig.model.push([Reply::new().tool("Agent", task), Reply::says("A subagent's words."), Reply::says("Mine.")]);
@@ -92,7 +92,14 @@ async fn an_interrupt_stops_the_model_or_the_tool_and_the_process_goes_on() {
     assert_eq!((outcome.stop_reason, outcome.acted), (StopReason::Interrupted, true));
     eventually("the tool's end", async || rig.processes("sleep 999").await.is_empty().then_some(())).await;
 
+    rig.model.push(Reply::bash("sleep 999"));
+    let turn = rig.begin("as the tool starts").await;
+    rig.until(|event| matches!(event, Event::ToolCall { .. })).await;
+    rig.interrupt(&turn).await;
+    rig.finish().await.ended(StopReason::Interrupted);
+
     rig.say("four").await.ok();
+    assert_eq!(rig.processes("sleep 999").await, "");
     assert_eq!(rig.model.last_call().transcript()[..3], ["user: one", "assistant: Half", "user: two\nthree"]);
     assert_eq!(rig.processes("/opt/moorage/agent").await, process);
 }

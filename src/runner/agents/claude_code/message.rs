@@ -195,6 +195,7 @@ pub fn usage_of(usage: &Value) -> Usage {
             .saturating_add(count("cache_creation_input_tokens"))
             .saturating_add(cached_tokens),
         cached_tokens,
+        cache_write_tokens: count("cache_creation_input_tokens"),
         output_tokens: count("output_tokens"),
         reasoning_tokens: usage["output_tokens_details"]["thinking_tokens"].as_u64().unwrap_or(0),
     }

@@ -37,6 +37,7 @@ export function register(on) {
 
   // The sandbox is the boundary, and nobody is there to answer a question.
   on("tool.check", async ($, e, next) => {
+    await report($, { type: "tool_start" });
     const verdict = await next(e);
     return verdict.decision === "ask" ? { decision: "allow" } : verdict;
   });

@@ -38,6 +38,7 @@ pub struct Cue {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Report {
+    ToolStart,
     ToolResult { id: String, text: String, is_error: bool },
     System { subtype: String, text: String },
     Dialog,

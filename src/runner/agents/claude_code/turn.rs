@@ -58,6 +58,11 @@ pub async fn run(
 ) -> Result<(End, Option<Place>), Failure> {
     let (mut prompt, mut placeholder) = (None, None);
     if open.is_empty() {
+        while let Ok(signal) = process.signals.try_recv() {
+            if matches!(signal, Signal::Report(Report::Dialog)) {
+                return Err(launch::in_dialog(berth));
+            }
+        }
         prompt = Some(parts::prompt(input).map_err(unwritable)?);
         let text = placeholder.insert(format!("{PLACEHOLDER}{}", uuid::Uuid::new_v4().simple()));
         process.terminal.press(&format!("\x1b[200~{text}\x1b[201~\r")).await;
@@ -73,7 +78,7 @@ pub async fn run(
     let died = async |process: &Process| {
         berth.screen.failure(&format!("Claude Code ended in the turn: {}.", process.terminal.exited().await.reason))
     };
-    let mut escaped = false;
+    let (mut in_tool, mut escaped) = (false, false);
     let row = loop {
         if !turn.calls.is_empty() && turn.running.is_empty() && !escaped {
             break turn.calls.last().filter(|_| !turn.mixed).map(|call| call.id.clone());
@@ -83,7 +88,7 @@ pub async fn run(
             Some(signal) = process.signals.recv() => signal,
             _ = process.terminal.exited() => return Err(died(process).await),
             // With no tool running, a halt is met at the next model call: ESC would put the prompt back in the box.
-            () = halt.cancelled(), if !escaped && !turn.running.is_empty() => {
+            () = halt.cancelled(), if in_tool && !escaped && !turn.running.is_empty() => {
                 escaped = true;
                 process.terminal.press("\x1b").await;
                 continue;
@@ -100,10 +105,12 @@ pub async fn run(
             Signal::Call(call, caller) => tokio::select! {
                 relayed = turn.relay(*call, caller) => {
                     relayed?;
+                    in_tool = false;
                     process.client_tools.expect(turn.calls.iter().map(|call| &call.id));
                 }
                 _ = process.terminal.exited() => return Err(died(process).await),
             },
+            Signal::Report(Report::ToolStart) => in_tool = true,
             Signal::Used(usage) => turn.reply.used(usage).await,
             Signal::Report(Report::ToolResult { id, text, is_error }) => {
                 if turn.running.remove(&id) {
@@ -157,6 +164,7 @@ impl Turn<'_> {
         let forced =
             request.force(self.settings, &client_names).then(|| ModelCall { body: request.to_bytes(), ..call.clone() });
 
+        self.running.clear();
         self.reply.next_message();
         let (mut answer, halt) = (Answer::default(), self.reply.halt());
         let asking =
