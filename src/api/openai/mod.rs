@@ -1,5 +1,26 @@
-//! OpenAI's APIs: wire shapes become turns, and events become frames.
+//! OpenAI's routes. `request` turns a body of either API into an `Ask`; `chat` and `responses` turn a `Feed` into theirs.
 
-pub fn router() -> utoipa_axum::router::OpenApiRouter<super::AppState> {
-    utoipa_axum::router::OpenApiRouter::new()
+mod chat;
+mod feed;
+mod models;
+mod request;
+mod responses;
+mod stamp;
+mod usage;
+
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::AppState;
+
+pub fn router() -> OpenApiRouter<AppState> {
+    OpenApiRouter::new()
+        .routes(routes!(models::list_models))
+        .routes(routes!(models::get_model))
+        .routes(routes!(models::get_profile_model))
+        .routes(routes!(chat::create_chat_completion))
+        .routes(routes!(responses::create_response))
+        .routes(routes!(responses::get_response, responses::delete_response))
+        .routes(routes!(responses::cancel_response))
+        .routes(routes!(responses::input::list_input_items))
 }

@@ -1,0 +1,195 @@
+//! What a client sees of a turn's events: text, reasoning, heartbeats and the end.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use futures::FutureExt;
+use serde_json::Value;
+use tokio::task::unconstrained;
+use tokio::time::{Instant, timeout_at};
+
+use crate::api::ApiError;
+use crate::failure::{Code, Failure};
+use crate::session::Reply;
+use crate::turn::{Event, Outcome};
+
+const MAX_TOOL_LINE_CHARS: usize = 200;
+/// The argument that says most about a call, in the tools that agents have.
+const TELLING_ARGUMENTS: [&str; 7] = ["command", "file_path", "pattern", "path", "url", "query", "description"];
+
+#[derive(Debug, PartialEq)]
+pub enum Piece {
+    /// `cut` says that some or all of it was retracted. It keeps its place, so that a stream's numbering does not
+    /// depend on when it is read.
+    Text {
+        text: String,
+        cut: bool,
+    },
+    Reasoning(String),
+    End(Box<Outcome>),
+}
+
+pub struct Feed {
+    reply: Reply,
+    unsent: Unsent,
+}
+
+impl Feed {
+    pub fn new(reply: Reply) -> Self {
+        Self { reply, unsent: Unsent::default() }
+    }
+
+    /// Waits until there is something to send, or for `heartbeat`.
+    pub async fn ready(&mut self, heartbeat: Duration) {
+        let deadline = Instant::now() + heartbeat;
+        while self.unsent.pieces.is_empty() && !self.unsent.ended {
+            let Ok(event) = timeout_at(deadline, self.reply.next()).await else { return };
+            self.unsent.add(event);
+            // What has already happened may retract what is about to be sent.
+            while !self.unsent.ended
+                && let Some(event) = unconstrained(self.reply.next()).now_or_never()
+            {
+                self.unsent.add(event);
+            }
+        }
+    }
+
+    /// Waits for the turn's end.
+    pub async fn complete(&mut self) {
+        while !self.unsent.ended {
+            self.unsent.add(self.reply.next().await);
+        }
+    }
+
+    /// The next piece that is ready.
+    pub fn take(&mut self) -> Option<Piece> {
+        self.unsent.pieces.pop_front()
+    }
+
+    /// Fails if the turn is known to have failed. Until the headers are sent, that can have a true status.
+    pub fn or_status(self) -> Result<Self, ApiError> {
+        let Some(Piece::End(outcome)) = self.unsent.pieces.back() else { return Ok(self) };
+        let Some(failure) = outcome.error.clone() else { return Ok(self) };
+        let error = ApiError::from(failure).in_session(&self.reply.session);
+        let error = if outcome.acted { error.no_retry() } else { error };
+        self.delivered();
+        Err(error)
+    }
+
+    /// Says that the end has been handed to the connection.
+    pub fn delivered(mut self) {
+        if !self.unsent.broken {
+            self.reply.delivered();
+        }
+    }
+}
+
+/// The end of a stream that has sent words which the agent then took back.
+pub fn broken() -> Box<Outcome> {
+    let message = "The model's stream broke after part of the reply had been sent. Discard that part and ask again.";
+    Box::new(Outcome::failed(Failure::new(Code::StreamBroken, message)))
+}
+
+#[derive(Default)]
+struct Unsent {
+    pieces: VecDeque<Piece>,
+    in_line: bool,
+    ended: bool,
+    broken: bool,
+}
+
+impl Unsent {
+    fn add(&mut self, event: Option<Event>) {
+        match event {
+            Some(Event::Text { text }) if !text.is_empty() => self.pieces.push_back(Piece::Text { text, cut: false }),
+            Some(Event::Reasoning { text }) if !text.is_empty() => self.reason(text),
+            Some(Event::ToolCall { name, input, .. }) => {
+                let start = if self.in_line { "\n" } else { "" };
+                self.reason(format!("{start}{}\n", tool_line(&name, &input)));
+            }
+            Some(Event::Retract { bytes }) => self.retract(bytes),
+            Some(Event::Result(outcome)) => self.end(Box::new(outcome)),
+            Some(_) => {}
+            None => {
+                let failure = Failure::new(Code::ShuttingDown, "The gateway stopped following the turn. Retry.");
+                self.broken = true;
+                self.end(Box::new(Outcome::failed(failure)));
+            }
+        }
+    }
+
+    fn reason(&mut self, text: String) {
+        self.in_line = !text.ends_with('\n');
+        self.pieces.push_back(Piece::Reasoning(text));
+    }
+
+    fn retract(&mut self, mut bytes: usize) {
+        for piece in self.pieces.iter_mut().rev() {
+            if bytes == 0 {
+                break;
+            }
+            if let Piece::Text { text, cut } = piece {
+                let void = bytes.min(text.len());
+                text.truncate(text.floor_char_boundary(text.len() - void));
+                *cut = true;
+                bytes -= void;
+            }
+        }
+        if bytes > 0 {
+            self.broken = true;
+            self.end(broken());
+        }
+    }
+
+    fn end(&mut self, outcome: Box<Outcome>) {
+        self.ended = true;
+        self.pieces.push_back(Piece::End(outcome));
+    }
+}
+
+fn tool_line(name: &str, input: &Value) -> String {
+    let detail = TELLING_ARGUMENTS.iter().find_map(|key| input[key].as_str());
+    let detail = detail.map_or_else(|| input.to_string().into(), std::borrow::Cow::Borrowed);
+    let mut chars =
+        [name, ": ", &detail].into_iter().flat_map(str::chars).map(|c| if c.is_control() { ' ' } else { c });
+    let mut line: String = chars.by_ref().take(MAX_TOOL_LINE_CHARS).collect();
+    line.extend(chars.next().map(|_| '…'));
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn text(text: &str) -> Option<Event> {
+        Some(Event::Text { text: text.into() })
+    }
+
+    #[test]
+    fn unsent_text_is_retracted_in_place() {
+        let mut unsent = Unsent::default();
+        for event in [text("keep é"), text("void"), Some(Event::Retract { bytes: 6 }), text("new")] {
+            unsent.add(event);
+        }
+        let pieces = [("keep ", true), ("", true), ("new", false)];
+        assert_eq!(unsent.pieces, pieces.map(|(text, cut)| Piece::Text { text: text.into(), cut }));
+    }
+
+    #[test]
+    fn retracting_sent_text_ends_the_feed() {
+        let mut unsent = Unsent::default();
+        unsent.add(text("sent"));
+        unsent.pieces.clear();
+        unsent.add(Some(Event::Retract { bytes: 1 }));
+        assert_eq!(unsent.pieces, [Piece::End(broken())]);
+    }
+
+    #[test]
+    fn a_tool_gets_one_short_line_without_control_characters() {
+        assert_eq!(tool_line("Bash", &json!({"command": "a\n\u{1b}[2Jb"})), "Bash: a  [2Jb");
+        assert_eq!(tool_line("Odd", &json!({"n": 1})), r#"Odd: {"n":1}"#);
+        assert_eq!(tool_line("Read", &json!({"path": "é".repeat(999)})).chars().count(), MAX_TOOL_LINE_CHARS + 1);
+    }
+}

@@ -1,0 +1,91 @@
+//! The fields of a request.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::format::ResponseFormat;
+use super::list;
+use super::messages::Item;
+use super::tools::{ToolChoiceParam, ToolParam};
+use crate::turn::Effort;
+
+const MAX_MESSAGES: usize = 10_000;
+const MAX_TOOLS: usize = 512;
+const MAX_STOPS: usize = 16;
+
+/// The body of a chat completion or a response. Where the two APIs name a thing differently, both routes read both.
+///
+/// `n` above 1, `logprobs`, `top_logprobs`, `audio`, `functions`, `function_call`, `conversation` and `prompt` are
+/// refused. Any other field is ignored and named in `X-Ignored-Parameters`.
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"model": "shell", "messages": [{"role": "user", "content": "uname -a"}]})))]
+pub struct TurnRequest {
+    /// `PROFILE` or `PROFILE/MODEL`.
+    #[schema(value_type = String, required, example = "shell")]
+    pub model: Option<String>,
+    /// The conversation so far, as Chat Completions sends it.
+    #[serde(default, deserialize_with = "list::only::<_, _, MAX_MESSAGES>")]
+    #[schema(nullable, max_items = 10000)]
+    pub messages: Vec<Item>,
+    #[serde(default, deserialize_with = "list::or_text::<_, _, MAX_MESSAGES>")]
+    #[schema(schema_with = list::or_text_schema::<Item>)]
+    pub input: Vec<Item>,
+    /// System text for this turn.
+    pub instructions: Option<String>,
+    pub stream: Option<bool>,
+    #[schema(inline)]
+    pub stream_options: Option<StreamOptions>,
+    /// Functions that the client runs.
+    #[serde(default, deserialize_with = "list::only::<_, _, MAX_TOOLS>")]
+    #[schema(nullable, max_items = 512)]
+    pub tools: Vec<ToolParam>,
+    pub tool_choice: Option<ToolChoiceParam>,
+    pub parallel_tool_calls: Option<bool>,
+    pub response_format: Option<ResponseFormat>,
+    #[schema(inline)]
+    pub text: Option<TextOptions>,
+    #[serde(default, deserialize_with = "list::or_text::<_, _, MAX_STOPS>")]
+    #[schema(schema_with = list::or_text_schema::<String>)]
+    pub stop: Vec<String>,
+    #[schema(value_type = Option<String>, pattern = "^(none|minimal|low|medium|high|xhigh|max)$")]
+    pub reasoning_effort: Option<Effort>,
+    #[schema(inline)]
+    pub reasoning: Option<ReasoningOptions>,
+    /// Labels that are kept with the turn.
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// Who is asking. The histories of two users never match each other's sessions.
+    pub user: Option<String>,
+    /// Stands for `user` where that is absent.
+    pub safety_identifier: Option<String>,
+    /// The response that this one follows. One that is not its session's latest forks the session.
+    pub previous_response_id: Option<String>,
+    /// Whether a response can be fetched and continued. The default is true.
+    pub store: Option<bool>,
+    /// Whether a response runs on without its client.
+    pub background: Option<bool>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub others: serde_json::Map<String, Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct StreamOptions {
+    /// Whether a chat's stream ends with a chunk that has `usage`.
+    pub include_usage: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct TextOptions {
+    pub format: Option<ResponseFormat>,
+    /// Ignored.
+    pub verbosity: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ReasoningOptions {
+    #[schema(value_type = Option<String>, pattern = "^(none|minimal|low|medium|high|xhigh|max)$")]
+    pub effort: Option<Effort>,
+}

@@ -1,0 +1,81 @@
+//! What the reply's text must be.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::{TurnRequest, missing};
+use crate::failure::Failure;
+use crate::turn::Format;
+
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// A schema is in `json_schema` for Chat Completions, flat for Responses. The reply is validated whatever `strict` says.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object with a `type`")]
+pub struct ResponseFormat {
+    #[serde(rename = "type")]
+    #[schema(inline)]
+    kind: Kind,
+    #[schema(inline)]
+    json_schema: Option<Described>,
+    name: Option<String>,
+    description: Option<String>,
+    #[schema(value_type = Option<Object>)]
+    schema: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Text,
+    JsonObject,
+    JsonSchema,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Described {
+    description: Option<String>,
+    #[schema(value_type = Option<Object>)]
+    schema: Option<Map<String, Value>>,
+}
+
+impl TurnRequest {
+    pub fn format_name(&self) -> Option<&str> {
+        self.text.as_ref()?.format.as_ref()?.name.as_deref()
+    }
+
+    pub(super) async fn format(&self) -> Result<Format, Failure> {
+        let (param, format) = match (&self.response_format, self.text.as_ref().and_then(|text| text.format.as_ref())) {
+            (Some(format), _) => ("response_format", format),
+            (None, Some(format)) => ("text.format", format),
+            (None, None) => return Ok(Format::Text),
+        };
+        let (param, description, schema) = match (&format.kind, &format.json_schema) {
+            (Kind::Text, _) => return Ok(Format::Text),
+            (Kind::JsonObject, _) => return Ok(Format::JsonObject),
+            (Kind::JsonSchema, Some(inner)) => {
+                (format!("{param}.json_schema.schema"), &inner.description, &inner.schema)
+            }
+            (Kind::JsonSchema, None) => (format!("{param}.schema"), &format.description, &format.schema),
+        };
+        let mut schema = schema.clone().ok_or_else(|| missing(param.clone()))?;
+        if let Some(description) = description {
+            schema.entry("description").or_insert(description.as_str().into());
+        }
+        let schema = Value::Object(schema);
+        let checked = tokio::task::spawn_blocking(move || check(&schema).map(|()| schema));
+        let checked = checked.await.map_err(Failure::internal)?;
+        checked.map(Format::JsonSchema).map_err(|fault| Failure::invalid(&param, format!("`{param}` {fault}.")))
+    }
+}
+
+fn check(schema: &Value) -> Result<(), String> {
+    if schema.to_string().len() > MAX_SCHEMA_BYTES {
+        return Err(format!("may have at most {} KiB", MAX_SCHEMA_BYTES >> 10));
+    }
+    let compiled = jsonschema::options().offline().build(schema);
+    compiled
+        .map(drop)
+        .map_err(|fault| format!("is not a valid JSON Schema: at #{}: {fault:.500}", fault.instance_path()))
+}

@@ -1,0 +1,187 @@
+//! A chat's messages and a response's input items.
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::attachment::{self, ContentPart};
+use super::{list, missing, quote, unsupported};
+use crate::failure::Failure;
+use crate::turn::{Message, Part, ToolCall};
+
+const MAX_PARTS: usize = 10_000;
+
+/// A message, or an item of the Responses API.
+#[derive(Clone, Default, Deserialize, ToSchema)]
+#[schema(as = InputItem)]
+#[serde(expecting = "a message")]
+pub struct Item {
+    /// `message` (the default), `function_call`, `function_call_output`, `reasoning` or `item_reference`.
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    #[schema(inline)]
+    role: Option<Role>,
+    #[serde(default, deserialize_with = "list::or_text::<_, _, MAX_PARTS>")]
+    #[schema(schema_with = list::or_text_schema::<ContentPart>)]
+    content: Vec<ContentPart>,
+    refusal: Option<String>,
+    #[serde(default, deserialize_with = "list::only::<_, _, MAX_PARTS>")]
+    #[schema(inline, nullable)]
+    tool_calls: Vec<Call>,
+    tool_call_id: Option<String>,
+    /// What an `item_reference` refers to: an output item of a stored response.
+    id: Option<String>,
+    call_id: Option<String>,
+    name: Option<String>,
+    arguments: Option<Value>,
+    #[serde(default, deserialize_with = "list::or_text::<_, _, MAX_PARTS>")]
+    #[schema(schema_with = list::or_text_schema::<ContentPart>)]
+    output: Vec<ContentPart>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+struct Call {
+    id: String,
+    #[schema(inline)]
+    function: Function,
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+struct Function {
+    name: String,
+    arguments: Option<Value>,
+}
+
+impl From<String> for Item {
+    fn from(text: String) -> Self {
+        Self { role: Some(Role::User), content: vec![text.into()], ..Self::default() }
+    }
+}
+
+impl Item {
+    /// The id of the stored item that this one stands for.
+    pub fn reference(&self) -> Option<&str> {
+        let refers = self.kind.as_deref().map_or(self.role.is_none(), |kind| kind == "item_reference");
+        self.id.as_deref().filter(|_| refers)
+    }
+}
+
+/// The system texts and the other messages of the list in `field`.
+pub fn read(field: &str, items: Vec<Item>) -> Result<(Vec<String>, Vec<Message>), Failure> {
+    // A response's messages are pieces of one text, as `output_text` joins them.
+    let mut history = History { joint: if field == "input" { "" } else { "\n\n" }, ..History::default() };
+    for (index, item) in items.into_iter().enumerate() {
+        history.add(item, &|name| format!("{field}[{index}].{name}"))?;
+    }
+    let History { mut system, mut messages, ends_blank, .. } = history;
+    if messages.is_empty() && !ends_blank && system.iter().any(|text| !text.trim().is_empty()) {
+        // OpenAI answers a prompt that is all system text, and an agent needs a message.
+        messages.push(Message::user(std::mem::take(&mut system).join("\n\n")));
+    }
+    let fault = match messages.last() {
+        Some(Message::User { .. } | Message::Tool { .. }) => return Ok((system, messages)),
+        _ if ends_blank => "ends with an empty message, so the agent has nothing to answer",
+        Some(_) => "ends with the assistant's message, which an agent cannot continue. End it with the user's",
+        None => "is missing or empty. Send at least one message",
+    };
+    Err(Failure::invalid(field, format!("`{field}` {fault}.")))
+}
+
+#[derive(Default)]
+struct History {
+    system: Vec<String>,
+    messages: Vec<Message>,
+    joint: &'static str,
+    ends_blank: bool,
+}
+
+/// Gives the full name of a field of the item at hand.
+pub type Place<'a> = &'a dyn Fn(&str) -> String;
+
+impl History {
+    fn add(&mut self, item: Item, at: Place) -> Result<(), Failure> {
+        let needed = |value: Option<String>, name| value.filter(|v| !v.is_empty()).ok_or_else(|| missing(at(name)));
+        match (item.kind.as_deref().unwrap_or("message"), item.role) {
+            ("message", None) => return Err(missing(at("role"))),
+            ("message", Some(Role::System | Role::Developer)) => self.system.push(texts(item.content, at)?.join("\n")),
+            ("message", Some(Role::User)) => {
+                let mut parts = attachment::parts(item.content, &|name| at(&format!("content{name}")))?;
+                parts.retain(|part| part.as_text() != Some(""));
+                self.ends_blank = parts.iter().all(|part| part.as_text().is_some_and(|text| text.trim().is_empty()));
+                if !self.ends_blank {
+                    self.messages.push(Message::User { parts });
+                }
+            }
+            ("message", Some(Role::Assistant)) => {
+                let text = texts(item.content, at)?.into_iter().chain(item.refusal).collect();
+                let calls = item.tool_calls.into_iter().map(|c| call(c.id, c.function.name, c.function.arguments));
+                self.assistant(text, calls);
+            }
+            ("message", Some(Role::Tool)) => {
+                let parts = attachment::parts(item.content, &|name| at(&format!("content{name}")))?;
+                self.result(needed(item.tool_call_id, "tool_call_id")?, parts);
+            }
+            ("function_call", _) => {
+                let call = call(needed(item.call_id, "call_id")?, needed(item.name, "name")?, item.arguments);
+                self.assistant(String::new(), [call]);
+            }
+            ("function_call_output", _) => {
+                let parts = attachment::parts(item.output, &|name| at(&format!("output{name}")))?;
+                self.result(needed(item.call_id, "call_id")?, parts);
+            }
+            ("reasoning", _) => {}
+            (other, _) => {
+                let known = "message, function_call, function_call_output, reasoning and item_reference";
+                return Err(unsupported(
+                    at("type"),
+                    format!("Items of type {} are not supported, only {known}.", quote(other)),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// One reply may come back as several messages and items in a row.
+    fn assistant(&mut self, more: String, more_calls: impl IntoIterator<Item = ToolCall>) {
+        self.ends_blank = false;
+        if let Some(Message::Assistant { text, calls }) = self.messages.last_mut() {
+            text.extend([if text.is_empty() || more.is_empty() { "" } else { self.joint }, &more]);
+            calls.extend(more_calls);
+        } else {
+            self.messages.push(Message::Assistant { text: more, calls: more_calls.into_iter().collect() });
+        }
+    }
+
+    fn result(&mut self, call_id: String, parts: Vec<Part>) {
+        self.messages.push(Message::Tool { call_id, parts, is_error: false });
+    }
+}
+
+fn texts(content: Vec<ContentPart>, at: Place) -> Result<Vec<String>, Failure> {
+    let text = |part| match part {
+        Part::Text { text } => Ok(text),
+        _ => {
+            Err(Failure::invalid(at("content"), "Only the user's messages and tool results can have images and files."))
+        }
+    };
+    attachment::parts(content, &|name| at(&format!("content{name}")))?.into_iter().map(text).collect()
+}
+
+fn call(id: String, name: String, arguments: Option<Value>) -> ToolCall {
+    let arguments = match arguments {
+        Some(Value::String(text)) if !text.trim().is_empty() => text,
+        Some(Value::String(_)) | None => "{}".to_owned(),
+        Some(parsed) => parsed.to_string(),
+    };
+    ToolCall { id, name, arguments, own: false }
+}

@@ -1,0 +1,162 @@
+//! Reads a request of either API into an `Ask`.
+
+mod attachment;
+mod body;
+mod format;
+mod headers;
+mod list;
+mod messages;
+mod tools;
+
+use axum::http::HeaderMap;
+use serde_json::{Value, json};
+
+pub use body::TurnRequest;
+pub use headers::TurnHeaders;
+pub use messages::Item;
+
+use super::responses;
+use crate::access::Caller;
+use crate::api::AppState;
+use crate::failure::{Code, Failure};
+use crate::session::{Ask, Attendance, Target};
+use crate::turn::{Message, Settings};
+
+/// A request that has been read, but for `Ask::envelope`.
+pub struct Reading {
+    pub ask: Ask,
+    /// The names of the parameters that have no effect.
+    pub ignored: Vec<String>,
+}
+
+impl TurnRequest {
+    pub fn streams(&self) -> bool {
+        self.stream == Some(true)
+    }
+
+    /// Takes the messages and the tools out of the request.
+    pub async fn read(
+        &mut self,
+        state: &AppState,
+        caller: &Caller,
+        headers: &HeaderMap,
+        route: &str,
+        body: &[u8],
+    ) -> Result<Reading, Failure> {
+        let ignored = self.ignored()?;
+        let model = self.model.clone().filter(|model| !model.is_empty());
+        let model = model.ok_or_else(|| Failure::invalid("model", "`model` is missing. GET /v1/models lists them."))?;
+        let headers = TurnHeaders::read(headers)?;
+
+        let (field, mut items) = match (std::mem::take(&mut self.messages), std::mem::take(&mut self.input)) {
+            (messages, input) if input.is_empty() && (!messages.is_empty() || route == "chat") => {
+                ("messages", messages)
+            }
+            (messages, input) if messages.is_empty() => ("input", input),
+            _ => return Err(Failure::invalid("input", "Send either `messages` or `input`, not both.")),
+        };
+        responses::resolve_references(state, caller, &mut items).await?;
+        let (system, messages) = messages::read(field, items)?;
+        let system: Vec<_> = self.instructions.iter().cloned().chain(system).filter(|text| !text.is_empty()).collect();
+
+        let (tools, tool_choice) = tools::read(std::mem::take(&mut self.tools), self.tool_choice.take())?;
+        let settings = Settings {
+            system: system.join("\n\n"),
+            model: None,
+            effort: self.reasoning_effort.or(self.reasoning.as_ref().and_then(|reasoning| reasoning.effort)),
+            tools,
+            tool_choice,
+            single_call: self.parallel_tool_calls == Some(false),
+            format: self.format().await?,
+            stop: self.stop_sequences()?,
+        };
+
+        let target = match (&self.previous_response_id, &headers.session) {
+            (Some(id), _) if !id.is_empty() => Target::After(responses::previous(state, caller, id).await?),
+            _ if self.asks_for_title(&messages, &state.config.sessions.one_shot_prefixes) => {
+                Target::OneShot { own_tools: false }
+            }
+            (_, Some(name)) if name.eq_ignore_ascii_case("none") => Target::OneShot { own_tools: true },
+            (_, Some(name)) => Target::Named(name.clone()),
+            (_, None) => Target::ByHistory,
+        };
+        let user = [&self.user, &self.safety_identifier].into_iter().find_map(|user| headers::filled(user.as_ref()?));
+        let ask = Ask {
+            model,
+            target,
+            scope: headers.scope(user, &state.config.sessions.scope_headers),
+            messages,
+            settings,
+            retry: headers.retry(route, body),
+            attendance: if self.streams() { Attendance::Stream } else { Attendance::Whole },
+            metadata: self.labels()?,
+            envelope: None,
+        };
+        Ok(Reading { ask, ignored })
+    }
+
+    fn asks_for_title(&self, messages: &[Message], prefixes: &[String]) -> bool {
+        let [Message::User { parts }] = messages else { return false };
+        let text = parts.iter().find_map(|part| part.as_text()).unwrap_or_default().trim_start();
+        !self.streams() && self.background != Some(true) && prefixes.iter().any(|prefix| text.starts_with(prefix))
+    }
+
+    /// Refuses what would change the reply's shape or meaning, and names the rest that has no effect.
+    fn ignored(&self) -> Result<Vec<String>, Failure> {
+        let mut ignored = Vec::new();
+        for (name, value) in self.others.iter().filter(|(_, value)| !value.is_null()) {
+            let lists = |entry| value.as_array().is_some_and(|list| list.contains(&json!(entry)));
+            let refusal = match name.as_str() {
+                "n" if value.as_f64() == Some(1.0) => continue,
+                "logprobs" if value == false => continue,
+                "top_logprobs" if value == 0 => continue,
+                "modalities" if !lists("audio") => continue,
+                "functions" | "include" if value.as_array().is_some_and(Vec::is_empty) => continue,
+                "n" => "must be 1: an agent gives one reply. Send the request again for another",
+                "logprobs" | "top_logprobs" => "is not supported: agents do not report probabilities. Leave it out",
+                "include" if lists("message.output_text.logprobs") => "asks for logprobs, which agents do not report",
+                "audio" | "modalities" => "asks for audio, but agents reply only in text",
+                "functions" | "function_call" => "is not supported. Use `tools` and `tool_choice`, which replaced it",
+                "conversation" => "is not supported. Use `previous_response_id` or the X-Session-Id header",
+                "prompt" => "is not supported. Send the text in `messages` or `input`",
+                _ => {
+                    ignored.push(name.clone());
+                    continue;
+                }
+            };
+            return Err(unsupported(name, format!("`{name}` {refusal}.")));
+        }
+        ignored.extend(self.text.iter().filter(|text| text.verbosity.is_some()).map(|_| "text.verbosity".into()));
+        Ok(ignored)
+    }
+
+    fn stop_sequences(&self) -> Result<Vec<String>, Failure> {
+        if self.stop.iter().any(|stop| stop.len() > 1024) {
+            return Err(Failure::invalid("stop", "A stop sequence may have at most 1024 bytes."));
+        }
+        Ok(self.stop.iter().filter(|stop| !stop.is_empty()).cloned().collect())
+    }
+
+    fn labels(&self) -> Result<Option<Value>, Failure> {
+        let Some(labels) = &self.metadata else { return Ok(None) };
+        if labels.len() > 16 || labels.iter().any(|(key, text)| key.chars().count() > 64 || text.chars().count() > 512)
+        {
+            let limits = "`metadata` may have 16 keys of up to 64 characters, with values of up to 512.";
+            return Err(Failure::invalid("metadata", limits));
+        }
+        Ok(Some(json!(labels)))
+    }
+}
+
+fn unsupported(param: impl Into<String>, message: impl Into<String>) -> Failure {
+    Failure::new(Code::UnsupportedParameter, message).at(param)
+}
+
+fn missing(param: String) -> Failure {
+    Failure::invalid(&param, format!("`{param}` is missing."))
+}
+
+/// A client's own words in an error message: quoted, escaped and short.
+pub fn quote(text: &str) -> String {
+    format!("{:?}", &text[..text.floor_char_boundary(128)])
+}

@@ -1,0 +1,170 @@
+//! `/v1/responses`. A response is a turn that was stored with an envelope.
+
+mod draft;
+mod events;
+pub mod input;
+mod stored;
+mod wire;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
+
+use self::draft::Draft;
+use self::events::ResponseEvent;
+use self::stored::Stored;
+pub use self::stored::{previous, resolve_references};
+use self::wire::{Echo, ResponseObject};
+use super::feed::Feed;
+use super::request::{Reading, TurnHeaders, TurnRequest};
+use super::stamp::Stamp;
+use crate::access::Caller;
+use crate::api::{ApiError, AppState, ErrorBody, Path, Payload, Query, parse_json};
+use crate::failure::Failure;
+use crate::session::{Attendance, Target};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Retrieval {
+    /// Whether to send the response's events, and follow them to its end.
+    stream: Option<bool>,
+    /// The number of the last event that the client has. Only for a background response.
+    starting_after: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct DeletedResponse {
+    id: String,
+    object: &'static str,
+    deleted: bool,
+}
+
+/// Create a response
+///
+/// `previous_response_id` chooses the session, else `X-Session-Id`, else the history in `input`.
+#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", params(TurnHeaders), request_body = TurnRequest,
+    responses(
+        (status = 200, description = "The response, whole or as events",
+            content((ResponseObject = "application/json"), (ResponseEvent = "text/event-stream")),
+            headers(
+                ("X-Session-Id" = String, description = "The session that runs the turn"),
+                ("X-Ignored-Parameters" = Option<String>, description = "The parameters that have no effect"),
+            ),
+        ),
+        (status = "default", description = "An error", body = ErrorBody),
+    ),
+)]
+pub async fn create_response(
+    State(state): State<AppState>,
+    caller: Caller,
+    headers: HeaderMap,
+    Payload(body): Payload,
+) -> Result<Response, ApiError> {
+    let mut request: TurnRequest = parse_json(&body)?;
+    let Reading { mut ask, ignored } = request.read(&state, &caller, &headers, "responses", &body).await?;
+    drop(body);
+    let store = request.store != Some(false) && !matches!(ask.target, Target::OneShot { .. });
+    let echo = Echo::new(&request, &ask, store);
+    let background = echo.background;
+    if background && !store {
+        let message = "A background response must be stored. Leave out `store: false` and `X-Session-Id: none`.";
+        return Err(Failure::invalid("background", message).into());
+    }
+    ask.attendance = if background { Attendance::Background } else { ask.attendance };
+    ask.envelope = store.then(|| json!(echo));
+
+    let reply = state.sessions.ask(&caller, ask).await?;
+    let draft = Draft::new(&reply.turn, reply.created_at, echo);
+    let stamp = Stamp::new(&reply.session, &ignored);
+    let heartbeat = state.config.sessions.heartbeat;
+    let mut feed = Feed::new(reply);
+    Ok(match (request.streams(), background) {
+        // The client needs the id at once, to come back for the rest.
+        (true, true) => stamp.stream(draft.stream(feed, 0, heartbeat)),
+        (false, true) => {
+            feed.delivered();
+            stamp.whole(Json(draft.response))
+        }
+        (true, false) => {
+            feed.ready(heartbeat).await;
+            stamp.stream(draft.stream(feed.or_status()?, 0, heartbeat))
+        }
+        (false, false) => {
+            feed.complete().await;
+            let mut feed = feed.or_status()?;
+            let response = draft.whole(&mut feed);
+            feed.delivered();
+            stamp.whole(Json(response))
+        }
+    })
+}
+
+/// Get a response
+#[utoipa::path(get, path = "/v1/responses/{id}", tag = "OpenAI", params(("id" = String, Path), Retrieval), responses(
+    (status = 200, description = "The response, whole or as events. Until it ends, a whole one has no output.",
+        content((ResponseObject = "application/json"), (ResponseEvent = "text/event-stream"))),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn get_response(
+    State(state): State<AppState>,
+    caller: Caller,
+    Path(id): Path<String>,
+    Query(retrieval): Query<Retrieval>,
+) -> Result<Response, ApiError> {
+    let stored = Stored::find(&state, &caller, &id).await?;
+    let stamp = Stamp::new(&stored.session, &[]);
+    if retrieval.stream != Some(true) {
+        return Ok(stamp.whole(Json(stored.whole().await?)));
+    }
+    if retrieval.starting_after.is_some() && !stored.is_background() {
+        let message = "Only the stream of a response that was created with `background: true` can be resumed.";
+        return Err(Failure::invalid("starting_after", message).into());
+    }
+    let first = retrieval.starting_after.map_or(0, |last| u64::from(last) + 1);
+    let feed = stored.feed().await?;
+    Ok(stamp.stream(stored.draft.stream(feed, first, state.config.sessions.heartbeat)))
+}
+
+/// Delete a response
+///
+/// It can no longer be fetched or continued. Its turn stays in its session.
+#[utoipa::path(delete, path = "/v1/responses/{id}", tag = "OpenAI", params(("id" = String, Path)), responses(
+    (status = 200, description = "It is deleted", body = DeletedResponse),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn delete_response(
+    State(state): State<AppState>,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> Result<Json<DeletedResponse>, ApiError> {
+    let stored = Stored::find(&state, &caller, &id).await?;
+    // Without its id, nobody could cancel it later.
+    if stored.is_background() && !stored.ended {
+        state.sessions.cancel(&caller, &stored.turn).await?;
+    }
+    state.sessions.forget(&caller, &stored.turn).await?;
+    Ok(Json(DeletedResponse { id, object: "response", deleted: true }))
+}
+
+/// Cancel a background response
+#[utoipa::path(post, path = "/v1/responses/{id}/cancel", tag = "OpenAI", params(("id" = String, Path)), responses(
+    (status = 200, description = "The response, which has ended", body = ResponseObject),
+    (status = "default", description = "An error", body = ErrorBody),
+))]
+pub async fn cancel_response(
+    State(state): State<AppState>,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> Result<Json<ResponseObject>, ApiError> {
+    let stored = Stored::find(&state, &caller, &id).await?;
+    if !stored.is_background() {
+        let message = "Only a background response can be cancelled. To stop another, close its connection.";
+        return Err(Failure::invalid("id", message).into());
+    }
+    state.sessions.cancel(&caller, &stored.turn).await?;
+    Ok(Json(Stored::find(&state, &caller, &id).await?.whole().await?))
+}

@@ -1,0 +1,100 @@
+//! Finds stored responses, and the items in them that a request refers to.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use serde_json::json;
+
+use super::draft::Draft;
+use super::wire::{OutputItem, ResponseObject};
+use crate::access::Caller;
+use crate::api::AppState;
+use crate::api::openai::feed::Feed;
+use crate::api::openai::request::{Item, quote};
+use crate::failure::{Code, Failure};
+use crate::id::{SessionId, TurnId};
+
+/// References may bring in as much text as a body could have held.
+const MAX_REFERRED_BYTES: usize = 32 << 20;
+
+pub struct Stored<'a> {
+    pub turn: TurnId,
+    pub session: SessionId,
+    pub ended: bool,
+    pub draft: Draft,
+    state: &'a AppState,
+    caller: &'a Caller,
+}
+
+impl<'a> Stored<'a> {
+    pub async fn find(state: &'a AppState, caller: &'a Caller, id: &str) -> Result<Self, Failure> {
+        let unknown = || {
+            let message = format!("There is no response {}. It was not stored, or has been deleted.", quote(id));
+            Failure::new(Code::NotFound, message)
+        };
+        let turn = id.strip_prefix("resp_").and_then(|digits| TurnId::parse(&format!("{}{digits}", TurnId::PREFIX)));
+        let record = state.sessions.response(caller, &turn.ok_or_else(unknown)?).await;
+        let record = record.map_err(|failure| if failure.code == Code::NotFound { unknown() } else { failure })?;
+        let echo = serde_json::from_value(record.envelope.ok_or_else(unknown)?).map_err(Failure::internal)?;
+        let draft = Draft::new(&record.id, record.created_at, echo);
+        Ok(Self { turn: record.id, session: record.session_id, ended: record.outcome.is_some(), draft, state, caller })
+    }
+
+    pub fn is_background(&self) -> bool {
+        self.draft.response.echo.background
+    }
+
+    pub async fn feed(&self) -> Result<Feed, Failure> {
+        let mut feed = Feed::new(self.state.sessions.replay(self.caller, &self.turn).await?);
+        if self.ended {
+            feed.complete().await;
+        }
+        Ok(feed)
+    }
+
+    pub async fn whole(self) -> Result<ResponseObject, Failure> {
+        if !self.ended {
+            return Ok(self.draft.response);
+        }
+        let mut feed = self.feed().await?;
+        Ok(self.draft.whole(&mut feed))
+    }
+}
+
+/// The turn that `previous_response_id` names.
+pub async fn previous(state: &AppState, caller: &Caller, id: &str) -> Result<TurnId, Failure> {
+    let stored = Stored::find(state, caller, id).await;
+    Ok(stored.map_err(|failure| in_request(failure, "previous_response_id".into()))?.turn)
+}
+
+/// Replaces each `item_reference` with the output item that it names.
+pub async fn resolve_references(state: &AppState, caller: &Caller, items: &mut [Item]) -> Result<(), Failure> {
+    let mut outputs: HashMap<String, Vec<OutputItem>> = HashMap::new();
+    let mut bytes = 0;
+    for (index, item) in items.iter_mut().enumerate() {
+        let Some(id) = item.reference() else { continue };
+        let param = || format!("input[{index}].id");
+        let unknown = || Failure::invalid(param(), format!("No stored response has the item {}.", quote(id)));
+        let digits = id.split('_').nth(1).ok_or_else(unknown)?;
+        let output = match outputs.entry(format!("resp_{digits}")) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let stored = Stored::find(state, caller, new.key()).await.map_err(|f| in_request(f, param()))?;
+                new.insert(stored.whole().await?.output)
+            }
+        };
+        let found = output.iter().find(|item| item.id() == id).ok_or_else(unknown)?;
+        bytes += found.text().len();
+        if bytes > MAX_REFERRED_BYTES {
+            let message = format!("The items referred to have over {} MiB. Send fewer.", MAX_REFERRED_BYTES >> 20);
+            return Err(Failure::new(Code::RequestTooLarge, message).at("input"));
+        }
+        *item = serde_json::from_value(json!(found)).map_err(Failure::internal)?;
+    }
+    Ok(())
+}
+
+/// An unknown id in a body is a 400 at OpenAI; only one in the path is a 404.
+fn in_request(failure: Failure, param: String) -> Failure {
+    if failure.code == Code::NotFound { Failure::invalid(param, failure.message) } else { failure }
+}
