@@ -1,0 +1,29 @@
+"""Pydantic AI, on each of the two APIs. It gets structured output through a tool that the agent must call."""
+
+import asyncio
+
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from scenario import ADA, ASK_PERSON, ASK_WEATHER, MODEL, WEATHER, Person, expect, get_weather
+
+
+async def converse(model):
+    agent = Agent(model, instructions="Be brief.", tools=[get_weather])
+    result = await agent.run("Look around.")
+    assert result.output.endswith("The tool said: around"), result.output
+
+    async with agent.run_stream("two", message_history=result.all_messages()) as result:
+        expect(await result.get_output(), "Turn 2: two")
+
+    result = await agent.run(ASK_WEATHER, message_history=result.all_messages())
+    expect(result.output, WEATHER)
+
+    result = await agent.run(ASK_PERSON, message_history=result.all_messages(), output_type=Person)
+    expect(result.output, ADA)
+
+    result = await agent.run("five", message_history=result.all_messages())
+    assert result.output.endswith(": five"), result.output
+
+
+asyncio.run(converse(OpenAIChatModel(MODEL)))
+asyncio.run(converse(OpenAIResponsesModel(MODEL)))
