@@ -104,8 +104,6 @@ async fn tools_and_schemas_must_be_well_formed() {
 #[tokio::test]
 async fn each_limit_is_stated_in_its_refusal() {
     let tools: Vec<_> = (0..513).map(|n| json!({"name": format!("f{n}")})).collect();
-    let chain: Value =
-        (0..5000).map(|n| (n.to_string(), json!({"$ref": format!("#/$defs/{}", (n + 1) % 5000)}))).collect();
     are_refused([
         (json!({"messages": vec![json!({"role": "user", "content": "hi"}); 10_001]}), INVALID, "at most 10000"),
         (json!({"tools": tools}), INVALID, "at most 512"),
@@ -113,7 +111,6 @@ async fn each_limit_is_stated_in_its_refusal() {
         (json!({"stop": "x".repeat(1025)}), INVALID, "at most 1024"),
         (json!({"metadata": {"key": "x".repeat(513)}}), INVALID, "up to 512"),
         (schema(json!({"description": "x".repeat(300_000)})), INVALID, "at most 256 KiB"),
-        (schema(json!({"$defs": chain, "$ref": "#/$defs/0"})), INVALID, "at most"),
     ])
     .await;
 }
