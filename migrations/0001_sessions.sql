@@ -45,7 +45,7 @@ CREATE TABLE turns (
     session_id TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
     number     BIGINT NOT NULL,
     parent_id  TEXT,
-    copy_of    TEXT,               -- for the start of a fork: the turn whose context its home holds
+    copy_of    TEXT,               -- the id by which the runner knows it, if that is another
     model      TEXT,
     created_at BIGINT NOT NULL,
     scope      TEXT NOT NULL,      -- JSON

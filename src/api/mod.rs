@@ -4,6 +4,7 @@ mod auth;
 mod error;
 mod extract;
 mod keys;
+mod mcp;
 mod openai;
 mod page;
 mod profiles;

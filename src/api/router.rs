@@ -13,7 +13,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::SwaggerUi;
 
-use super::{ApiError, AppState, ErrorBody, auth, keys, openai, profiles, sessions, trace};
+use super::{ApiError, AppState, ErrorBody, auth, keys, mcp, openai, profiles, sessions, trace};
 use crate::failure::{Code, Failure};
 
 #[derive(OpenApi)]
@@ -28,6 +28,7 @@ fn keyed() -> OpenApiRouter<AppState> {
     OpenApiRouter::new()
         .merge(openai::router())
         .merge(sessions::router())
+        .merge(mcp::router())
         .merge(keys::router())
         .merge(profiles::router())
 }

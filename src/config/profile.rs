@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 use super::file::{Paths, known};
 use super::{Config, Image, Limits, Mount, Provider};
 use crate::failure::{Code, Failure};
-use crate::link::Driver;
+use crate::link::{Driver, Transport};
 use crate::name::Name;
 
 /// An agent with its model, prompt, tools and sandbox.
@@ -28,6 +29,11 @@ pub struct Profile {
     pub prompt: String,
     pub allow_tools: Option<Vec<String>>,
     pub deny_tools: Vec<String>,
+    /// If its tool calls need approval, how long each waits for it.
+    pub approval_timeout: Option<Duration>,
+    pub transport: Transport,
+    /// How many started, never used sessions to keep ready; none leaves that to the gateway.
+    pub warm: Option<u8>,
     pub image: Option<Image>,
     pub workspace: Option<PathBuf>,
     pub read_only_workspace: bool,
@@ -58,6 +64,11 @@ pub(super) struct Written {
     pub prompt: String,
     pub allow_tools: Option<Vec<String>>,
     pub deny_tools: Vec<String>,
+    pub approvals: Approvals,
+    #[serde(deserialize_with = "some_time")]
+    pub approval_timeout: Option<Duration>,
+    pub transport: Transport,
+    pub warm: Option<u8>,
     pub image: Option<String>,
     pub workspace: Option<PathBuf>,
     pub read_only_workspace: bool,
@@ -69,6 +80,16 @@ pub(super) struct Written {
     pub pids: Option<NonZeroU32>,
     pub names: Option<Vec<String>>,
     pub aliases: Vec<String>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Approvals {
+    /// The sandbox is the guard, and tools run unasked.
+    #[default]
+    #[serde(alias = "auto", alias = "never", alias = "allow")]
+    None,
+    Ask,
 }
 
 /// The rest of the file, which a profile refers to.
@@ -111,6 +132,13 @@ impl Written {
         if driver == Driver::Shell && (self.allow_tools.is_some() || !self.deny_tools.is_empty()) {
             return Err("the agent `shell` has no tools to allow or deny".into());
         }
+        let asks = self.approvals == Approvals::Ask;
+        if driver == Driver::Shell && asks {
+            return Err("the agent `shell` has no tools to approve".into());
+        }
+        if driver != Driver::ClaudeCode && self.transport == Transport::Pipes {
+            return Err("only the agent `claude-code` has a choice of `transport`".into());
+        }
         let provider = usual_provider.map(|usual| self.provider.as_deref().unwrap_or(usual));
         let image = self.image.as_deref().map(|image| known("image", image, around.images)).transpose()?;
         if self.cpus.is_some_and(|cpus| !(cpus.is_finite() && cpus >= 0.01)) {
@@ -138,6 +166,9 @@ impl Written {
             prompt: self.prompt,
             allow_tools: self.allow_tools,
             deny_tools: self.deny_tools,
+            approval_timeout: asks.then(|| self.approval_timeout.unwrap_or(Duration::from_mins(10))),
+            transport: self.transport,
+            warm: self.warm,
             image: image.or(around.default_image).cloned(),
             workspace: self.workspace,
             read_only_workspace: self.read_only_workspace,
@@ -223,6 +254,10 @@ impl Choice {
         }
         Ok(Self { profile, model: model.map(str::to_owned) })
     }
+}
+
+fn some_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    super::sessions::time(deserializer).map(Some)
 }
 
 fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {

@@ -10,8 +10,6 @@ mod decide;
 mod digest;
 mod history;
 mod scope;
-#[cfg(test)]
-mod tests;
 
 pub use decide::{Amendment, Candidate, Decision, Likeness, MAX_CANDIDATES, Question, Row};
 pub use digest::Digest;

@@ -19,6 +19,11 @@ impl Scope {
         Self { salt: Digest::of("scope", pieces), personal: !identity.is_empty() }
     }
 
+    /// A scope that no request has.
+    pub fn unique() -> Self {
+        Self::new(&uuid::Uuid::new_v4().to_string(), "", &[])
+    }
+
     pub fn key(&self, kind: &str, digests: impl IntoIterator<Item = Digest>) -> Digest {
         Digest::join(kind, std::iter::once(self.salt).chain(digests))
     }

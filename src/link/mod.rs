@@ -8,11 +8,15 @@
 //! |---|---|---|
 //! | `GET /hello` | | [`Hello`] |
 //! | `PUT /agent` | [`Agent`] | 204. Says what to run; the agent starts with the first turn. Repeatable. |
+//! | `POST /agent/warm` | | 204, once the agent has started and is as quick as it gets. No provider is called. |
 //! | `POST /turns` | [`Order`] | [`Receipt`] |
 //! | `POST /turns/{id}/interrupt` | | 204, also if that turn is over. The turn still ends with a result. |
+//! | `POST /approvals` | [`Decision`](crate::turn::Decision) | 204, or 404 if no such approval is waiting |
 //! | `GET /journal?after=N` | | One [`Entry`] a line, from number N + 1, without end |
 //! | `DELETE /journal?through=N` | | 204. The gateway has stored these. |
 //! | `GET /logs?tail=N` | | [`Logs`] |
+//! | `GET /terminal` | | A WebSocket: the terminal's bytes as binary frames both ways, and [`Resize`] as text |
+//! | `GET`, `PUT /files/{path}` | bytes | A file of the workspace, or a directory's listing |
 //! | `POST /exec` | [`Exec`] | [`Executed`] |
 //! | `GET`, `PUT /archive/{home,workspace}` | tar | The directory's content, for a fork |
 //!

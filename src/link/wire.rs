@@ -21,7 +21,7 @@ pub const MAX_ORDER_BYTES: usize = 256 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: String,
-    /// The last turn that it accepted, running or not.
+    /// The last turn that it accepted or that was typed, running or not.
     pub last_turn: Option<TurnId>,
 }
 
@@ -48,6 +48,32 @@ pub struct Agent {
     /// Variables added to the agent's environment.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// If set, each call of its own tools waits for a decision, for this many milliseconds at most.
+    #[serde(default)]
+    pub approval_ms: Option<u64>,
+    #[serde(default)]
+    pub transport: Transport,
+    /// The model and system text of turns that are typed at the terminal before any has been ordered.
+    #[serde(default)]
+    pub settings: Settings,
+}
+
+/// How the runner talks to Claude Code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// A terminal, to which a person can attach.
+    #[default]
+    Pty,
+    /// `stream-json` on pipes, which is quicker.
+    Pipes,
+}
+
+/// A terminal's new size.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Resize {
+    pub cols: u16,
+    pub rows: u16,
 }
 
 /// A turn for the agent to run.
@@ -66,6 +92,9 @@ pub struct Order {
     /// The new messages: results for the open calls of the client's tools, then user messages. Never empty.
     pub input: Vec<Message>,
     pub settings: Settings,
+    /// The number of the last entry that the gateway had read when it chose `after`.
+    #[serde(default)]
+    pub seen: u64,
 }
 
 /// A runner's answer to an [`Order`].
@@ -76,9 +105,13 @@ pub enum Receipt {
     Accepted,
     /// The runner has no context for `after`. Nothing ran; send the order again with `history`.
     NeedsHistory,
+    /// A turn that was typed at the terminal is running, or began after `seen`. Nothing ran.
+    Busy,
 }
 
 /// One numbered event. A runner counts from 1.
+///
+/// For a turn that is typed at the terminal, the runner makes the id and begins with [`Event::User`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub number: u64,

@@ -77,7 +77,7 @@ impl Sessions {
             session_id: fork.id.clone(),
             number: 0,
             parent_id: None,
-            copy_of: Some(point.copy_of.clone().unwrap_or_else(|| point.id.clone())),
+            copy_of: Some(point.mark().clone()),
             touched: fork.status.touched,
             ..point.clone()
         };

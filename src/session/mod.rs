@@ -8,6 +8,7 @@ mod create;
 mod fork;
 mod history;
 mod operate;
+mod profile;
 mod registry;
 mod reply;
 mod responses;

@@ -9,6 +9,7 @@ use crate::failure::{Code, Failure};
 use crate::id::{KeyId, SessionId};
 use crate::link::{self, Exec, Executed, Logs};
 use crate::store::Filter;
+use crate::turn::{Approval, Decision};
 
 impl Sessions {
     /// Ends the turn and the sandbox, and says whether the agent was alive.
@@ -28,6 +29,20 @@ impl Sessions {
     /// Ends the running turn, and says whether there was one.
     pub async fn interrupt(&self, id: &SessionId) -> Result<bool, Failure> {
         self.call(id, |answer| Command::Interrupt(None, answer)).await
+    }
+
+    /// The tool calls that wait for a decision.
+    pub async fn approvals(&self, id: &SessionId) -> Result<Vec<Approval>, Failure> {
+        self.call(id, Command::Approvals).await
+    }
+
+    pub async fn decide(&self, id: &SessionId, decision: &Decision) -> Result<(), Failure> {
+        if !self.approvals(id).await?.iter().any(|approval| approval.id == decision.id) {
+            let message =
+                format!("No approval `{:.140}` is waiting. It may have been answered, or timed out.", decision.id);
+            return Err(Failure::new(Code::NotFound, message));
+        }
+        Ok(self.borrow(id, Errand::Read).await?.link.call(Method::POST, "/approvals", decision).await?)
     }
 
     pub async fn delete(&self, id: &SessionId) -> Result<(), Failure> {

@@ -48,7 +48,7 @@ impl Request {
         // No history may find a one-shot session.
         let one_shot = matches!(ask.target, Target::OneShot { .. });
         Self {
-            scope: if one_shot { Scope::new(TurnId::random().as_str(), "", &[]) } else { scope },
+            scope: if one_shot { Scope::unique() } else { scope },
             new_from: ask.messages.iter().rposition(Message::is_assistant).map_or(0, |last| last + 1),
             retry_key: retry_key.unwrap_or(body),
             body,

@@ -20,7 +20,8 @@ use crate::id::TurnId;
 use crate::install::{self, Installed};
 use crate::link::{self, Driver, Entry, Hello, Link, Side};
 use crate::sandbox::{Exit, Sandbox, Spec, Workspace};
-use crate::store::SessionRecord;
+use crate::store::{SessionRecord, millis};
+use crate::turn::{Event, Settings};
 
 /// How long a runner may take to connect and answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -30,6 +31,8 @@ pub enum Signal {
     Up(Link, Hello),
     /// An entry of the journal, and its size.
     Entry(Entry, usize),
+    /// Something that the gateway itself saw the sandbox do.
+    Note(Event),
     /// The runner would not take a turn.
     Refused(TurnId, Failure),
     /// The sandbox has ended, or never started. Nothing follows.
@@ -76,6 +79,9 @@ impl Tether {
             allow_tools: if self.session.own_tools { self.profile.allow_tools.clone() } else { Some(Vec::new()) },
             deny_tools: self.profile.deny_tools.clone(),
             env: self.profile.env.clone(),
+            approval_ms: self.profile.approval_timeout.map(|time| millis(time).unsigned_abs()),
+            transport: self.profile.transport,
+            settings: super::profile::settings(&self.session, &self.profile, None, &Settings::default()),
         };
         self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent)).await.transpose()
     }

@@ -17,7 +17,7 @@ pub struct Turn {
     pub number: i64,
     /// The turn before it in the agent's context.
     pub parent_id: Option<TurnId>,
-    /// For the start of a fork: the turn that it stands for.
+    /// The id by which the runner knows it, if that is another: for the start of a fork, and for a typed turn.
     pub copy_of: Option<TurnId>,
     pub model: Option<String>,
     pub created_at: i64,
@@ -56,6 +56,11 @@ pub struct TurnRecord {
 impl Turn {
     pub fn is_given(&self) -> bool {
         self.number == 0
+    }
+
+    /// The id by which the runner knows it.
+    pub fn mark(&self) -> &TurnId {
+        self.copy_of.as_ref().unwrap_or(&self.id)
     }
 
     pub fn stop_reason(&self) -> Option<StopReason> {

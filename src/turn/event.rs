@@ -24,6 +24,10 @@ pub enum Event {
     ToolCall { id: String, name: String, input: serde_json::Value },
     /// What one of the agent's own tools gave it.
     ToolResult { id: String, text: String, is_error: bool },
+    /// One of the agent's own tools waits to be allowed or denied.
+    Approval(Approval),
+    /// What became of an approval. No answer in time is a denial by nobody.
+    Decision(Decision),
     /// A record of the agent's own, such as a compaction.
     System { subtype: String, text: String },
     /// The agent's process ended though nobody had asked it to. The next turn starts it again.
@@ -32,6 +36,29 @@ pub enum Event {
     Usage(Usage),
     /// The last event of a turn.
     Result(Outcome),
+}
+
+/// A tool call that needs someone's word.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Approval {
+    /// Letters, digits, `_` and `-`, at most 128.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    pub input: serde_json::Value,
+}
+
+/// The answer to an approval.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Decision {
+    pub id: String,
+    pub allow: bool,
+    /// What the agent is told of a denial.
+    #[serde(default)]
+    pub reason: Option<String>,
+    /// The name of the key that answered, or `link` for a signed link.
+    #[serde(default)]
+    pub by: Option<String>,
 }
 
 /// How a turn ended.

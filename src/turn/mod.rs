@@ -6,6 +6,6 @@ mod event;
 mod message;
 mod settings;
 
-pub use event::{Event, Outcome, StopReason, Usage};
+pub use event::{Approval, Decision, Event, Outcome, StopReason, Usage};
 pub use message::{Message, Part, ToolCall};
 pub use settings::{Effort, Format, Settings, Tool, ToolChoice};

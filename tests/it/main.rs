@@ -2,6 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod agents;
+mod console;
+mod fleet;
+mod mcp;
 mod openai;
 mod runner;
 mod sandbox;

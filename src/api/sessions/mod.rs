@@ -35,13 +35,13 @@ pub fn router() -> OpenApiRouter<AppState> {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-struct InPath {
+pub(super) struct InPath {
     /// The session's id or name.
     id: String,
 }
 
 /// The session in the path, which the caller may see.
-struct Session(SessionRecord);
+pub(super) struct Session(pub SessionRecord);
 
 impl FromRequestParts<AppState> for Session {
     type Rejection = ApiError;

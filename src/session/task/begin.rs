@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::Task;
 use super::dispatch::Dispatch;
 use super::running::Running;
-use crate::conversation::{Amendment, Exchange, History};
+use crate::conversation::{Amendment, Exchange, History, Scope};
 use crate::failure::{Code, Failure};
 use crate::id::TurnId;
 use crate::link::Order;
 use crate::session::route::{Request, check_results};
 use crate::session::slots::Slot;
-use crate::session::{Attendance, Reply, shutting_down};
+use crate::session::{Attendance, Reply, profile, shutting_down};
 use crate::store::{NewTurn, Turn, now};
-use crate::turn::{Event, Message, Outcome, Settings, StopReason};
+use crate::turn::{Event, Message, Outcome, StopReason};
 
 /// A request, and where in a session it is to run.
 pub struct Plan {
@@ -50,6 +50,10 @@ impl From<Failure> for Refusal {
     }
 }
 
+pub fn busy() -> Failure {
+    Failure::new(Code::SessionBusy, "This session is in the middle of a turn. Wait for it, or interrupt it.")
+}
+
 impl Task {
     pub(super) async fn begin(&mut self, plan: Plan) -> Result<Reply, Refusal> {
         let Plan { request, start, given, slot } = plan;
@@ -57,8 +61,7 @@ impl Task {
             return Err(shutting_down().into());
         }
         if self.running.as_ref().is_some_and(|running| !running.is_deserted()) {
-            let message = "This session is in the middle of a turn. Wait for it, or interrupt it.";
-            return Err(Failure::new(Code::SessionBusy, message).into());
+            return Err(busy().into());
         }
         self.interrupt(None).await;
         self.flush().await?;
@@ -70,21 +73,27 @@ impl Task {
         }
         self.wake(slot, request.arrived).await?;
 
-        let session = &self.ledger.session;
-        let model = request.choice.model.as_ref().or(session.pinned_model.as_ref()).or(profile.model.as_ref()).cloned();
-        let issue = session.issue.as_ref().map(|issue| format!("You are working on this issue: {issue}"));
-        let system = [&profile.prompt, issue.as_deref().unwrap_or_default(), &request.ask.settings.system];
-        let system = system.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n");
-        let settings = Settings { system, model: model.clone(), ..request.ask.settings.clone() };
-
+        let Request { choice, ask, .. } = &*request;
+        let settings = profile::settings(&self.ledger.session, &profile, choice.model.as_ref(), &ask.settings);
         let before = self.ledger.clone();
         let parent = self.add_history(parent, &start, &request, given);
-        let turn = self.add_turn(parent.clone(), &request, model);
+        let turn = Turn { model: settings.model.clone(), ..self.row(parent.as_ref(), request.scope) };
+        let turn = self.add_turn(
+            parent.clone(),
+            NewTurn {
+                request: Some((request.retry_key, request.body)),
+                metadata: ask.metadata.clone(),
+                envelope: ask.envelope.clone(),
+                ..NewTurn::new(turn, request.input().to_vec())
+            },
+            &ask.settings.system,
+        );
         let mut input = request.input().to_vec();
         input.sort_by_key(|message| !matches!(message, Message::Tool { .. }));
-        let after = parent.as_ref().map(|parent| parent.copy_of.clone().unwrap_or_else(|| parent.id.clone()));
+        let after = parent.as_ref().map(|parent| parent.mark().clone());
+        let seen = self.ledger.session.status.journal.unsigned_abs();
         let dispatch = Dispatch {
-            order: Order { id: turn.id.clone(), after, history: None, input, settings },
+            order: Order { id: turn.id.clone(), after, history: None, input, settings, seen },
             // The agent's own record would hold words that the client never saw.
             rebuild: parent.as_ref().is_some_and(|parent| parent.kept.is_some()),
             parent: parent.map(|parent| parent.id),
@@ -108,11 +117,7 @@ impl Task {
     async fn starting_point(&self, start: &Start) -> Result<Option<Turn>, Refusal> {
         let ledger = &self.ledger;
         let id = match start {
-            // What a failed turn did is part of the work that the next one goes on with.
-            Start::Latest => {
-                let acted = |turn: &&Turn| turn.outcome.as_ref().is_some_and(|outcome| outcome.acted);
-                return Ok(ledger.last.as_ref().filter(acted).or(ledger.head.as_ref()).cloned());
-            }
+            Start::Latest => return Ok(ledger.latest().cloned()),
             Start::Tip(id, _) => return ledger.tip(id).cloned().map(Some).ok_or(Refusal::Moved),
             Start::Point(id) => id,
             Start::Again(id) => &ledger.last.as_ref().filter(|last| last.id == *id).ok_or(Refusal::Moved)?.parent_id,
@@ -139,7 +144,7 @@ impl Task {
         }
         let messages = &request.ask.messages[given];
         let history = History::of(messages);
-        let mut row = self.row(parent.as_ref(), request);
+        let mut row = self.row(parent.as_ref(), request.scope);
         let Some(trace) = history.traces(row.trace).last() else { return parent };
         row.trace = trace;
         row.outcome = Some(Outcome { calls: history.last().2, ..Outcome::new(StopReason::EndTurn) });
@@ -148,21 +153,30 @@ impl Task {
         Some(row)
     }
 
-    fn add_turn(&mut self, parent: Option<Turn>, request: &Request, model: Option<String>) -> Turn {
-        let (ask, input) = (&request.ask, request.input());
-        let mut turn = Turn { model: model.clone(), ..self.row(parent.as_ref(), request) };
-        turn.trace = turn.trace.then(Exchange::open(input)).with_system(&ask.settings.system);
+    /// Records a turn that someone has typed at the agent's terminal.
+    pub(super) async fn begin_typed(&mut self, mark: TurnId, text: String) {
+        // An order that was on its way finds the runner busy.
+        self.end(Outcome::failed(busy())).await;
+        let parent = self.ledger.latest().cloned();
+        // The sandbox chose the id, so it is no key of ours; and no client has this turn in its history.
+        let turn = Turn {
+            model: self.ledger.session.status.model.clone(),
+            copy_of: Some(mark),
+            ..self.row(parent.as_ref(), Scope::unique())
+        };
+        let turn = self.add_turn(parent, NewTurn::new(turn, vec![Message::user(text)]), "");
+        self.running = Some(Running::new(&self.sessions, turn, Attendance::Background, None).0);
+        self.dispatch();
+    }
+
+    fn add_turn(&mut self, parent: Option<Turn>, mut new: NewTurn, system: &str) -> Turn {
         let status = &mut self.ledger.session.status;
         status.turns += 1;
-        turn.number = status.turns;
-        (status.model, status.exit) = (model, None);
-        self.ledger.change.new_turns.push(NewTurn {
-            request: Some((request.retry_key, request.body)),
-            metadata: ask.metadata.clone(),
-            envelope: ask.envelope.clone(),
-            ..NewTurn::new(turn.clone(), input.to_vec())
-        });
-        for message in input {
+        (status.model, status.exit) = (new.turn.model.clone(), None);
+        new.turn.number = status.turns;
+        new.turn.trace = new.turn.trace.then(Exchange::open(&new.messages)).with_system(system);
+        let turn = new.turn.clone();
+        for message in &new.messages {
             let event = match message {
                 Message::Tool { call_id, is_error, .. } => {
                     Event::ToolResult { id: call_id.clone(), text: message.text(), is_error: *is_error }
@@ -171,12 +185,13 @@ impl Task {
             };
             self.ledger.record(Some(&turn.id), event);
         }
+        self.ledger.change.new_turns.push(new);
         self.ledger.place(parent, turn.clone());
         turn
     }
 
     /// A row that stands where `parent` ends.
-    fn row(&self, parent: Option<&Turn>, request: &Request) -> Turn {
+    fn row(&self, parent: Option<&Turn>, scope: Scope) -> Turn {
         Turn {
             id: TurnId::random(),
             session_id: self.ledger.session.id.clone(),
@@ -185,7 +200,7 @@ impl Task {
             copy_of: None,
             model: None,
             created_at: now(),
-            scope: request.scope,
+            scope,
             trace: parent.map(|parent| parent.trace).unwrap_or_default(),
             touched: self.ledger.session.status.touched,
             delivered: false,

@@ -23,6 +23,9 @@ use crate::turn::Outcome;
 /// The most that is stored of what one sandbox reports between turns.
 const MAX_ASIDE_BYTES: usize = 16 << 20;
 
+/// What an event of the gateway's own counts for against that.
+const NOTE_BYTES: usize = 128;
+
 /// Why someone wants a session's runner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Errand {
@@ -239,9 +242,13 @@ impl Task {
             Some(Signal::Up(link, hello)) => self.linked(link, hello).await,
             Some(Signal::Entry(entry, bytes)) => self.read(entry, bytes).await,
             Some(Signal::Refused(turn, failure))
-                if self.running.as_ref().is_some_and(|running| running.turn.id == turn) =>
+                if self.running.as_ref().is_some_and(|running| *running.turn.mark() == turn) =>
             {
                 self.end(Outcome::failed(failure)).await;
+            }
+            Some(Signal::Note(event)) => {
+                let turn = self.running.as_ref().map(|running| running.turn.id.clone());
+                self.note(turn.as_ref(), event, NOTE_BYTES);
             }
             Some(Signal::Gone(exit)) => self.lose(exit).await,
             Some(Signal::Refused(..)) | None => {}
@@ -255,7 +262,11 @@ impl Task {
         berth.serve_borrowers();
         self.ledger.touch();
         match &self.running {
-            Some(running) if running.dispatch.is_none() && hello.last_turn.as_ref() != Some(&running.turn.id) => {
+            Some(running)
+                if running.dispatch.is_none()
+                    && running.turn.copy_of.is_none()
+                    && hello.last_turn.as_ref() != Some(&running.turn.id) =>
+            {
                 let message = "The gateway stopped before this turn reached the agent. Nothing ran; send it again.";
                 self.end(Outcome::failed(Failure::new(Code::ShuttingDown, message))).await;
             }

@@ -58,6 +58,9 @@ impl Courier {
     }
 
     async fn offer(&self, order: &Order) -> Result<Receipt, Error> {
-        self.link.call(Method::POST, "/turns", order).await
+        match self.link.call(Method::POST, "/turns", order).await? {
+            Receipt::Busy => Err(Error::Refused(super::begin::busy())),
+            receipt => Ok(receipt),
+        }
     }
 }

@@ -67,6 +67,12 @@ impl Ledger {
         self.head.as_ref().is_some_and(|head| !head.open_calls().is_empty())
     }
 
+    /// Where the session stands for a client that brings no history. What a failed turn did is part of that.
+    pub fn latest(&self) -> Option<&Turn> {
+        let acted = |turn: &&Turn| turn.outcome.as_ref().is_some_and(|outcome| outcome.acted);
+        self.last.as_ref().filter(acted).or(self.head.as_ref())
+    }
+
     /// The head or the last turn, if it has this id.
     pub fn tip(&self, id: &TurnId) -> Option<&Turn> {
         [&self.head, &self.last].into_iter().flatten().find(|turn| turn.id == *id)

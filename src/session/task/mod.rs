@@ -24,10 +24,11 @@ use super::slots::Slot;
 use super::{Reply, Sessions};
 use crate::access::Caller;
 use crate::config::Profile;
-use crate::failure::{Code, Failure};
+use crate::failure::Failure;
 use crate::id::{SessionId, TurnId};
 use crate::sandbox::Sandbox;
 use crate::store::State;
+use crate::turn::Approval;
 
 /// How long a reply that is not streamed waits for a retry, and a one-shot session with it.
 const RETRY_WAIT: Duration = Duration::from_mins(1);
@@ -40,6 +41,8 @@ pub enum Command {
     Attach(TurnId, oneshot::Sender<Option<Feed>>),
     /// Ends this turn, or whichever is running, and says whether it was.
     Interrupt(Option<TurnId>, oneshot::Sender<bool>),
+    /// Lists the approvals that are waiting.
+    Approvals(oneshot::Sender<Vec<Approval>>),
     /// Stores what has streamed so far.
     Flush(Answer<()>),
     Borrow(Errand, Option<Slot>, Answer<Option<Lease>>),
@@ -135,6 +138,9 @@ impl Task {
                 }
                 let _ = answer.send(meant);
             }
+            Command::Approvals(answer) => {
+                drop(answer.send(self.running.as_ref().map(|running| running.approvals.clone()).unwrap_or_default()));
+            }
             Command::Flush(answer) => drop(answer.send(self.flush().await)),
             Command::Borrow(errand, slot, answer) => self.lend(errand, slot, answer).await,
             Command::Hibernate(answer) => {
@@ -189,6 +195,7 @@ impl Task {
     fn state(&self) -> State {
         match &self.berth {
             Some(berth) if berth.is_awake() && !berth.was_up => State::Starting,
+            Some(_) if self.running.as_ref().is_some_and(|running| !running.approvals.is_empty()) => State::Waiting,
             Some(_) if self.running.is_some() => State::Busy,
             Some(berth) if berth.is_awake() && self.ledger.awaits_results() => State::Waiting,
             Some(berth) if berth.is_awake() => State::Idle,
@@ -205,13 +212,7 @@ impl Task {
     }
 
     fn profile(&self) -> Result<Arc<Profile>, Failure> {
-        let name = &self.ledger.session.profile;
-        self.sessions.config.profiles.get(name).cloned().ok_or_else(|| {
-            Failure::new(
-                Code::ModelNotFound,
-                format!("This session's profile `{name}` is no longer in the config file."),
-            )
-        })
+        super::profile::of(&self.sessions.config, &self.ledger.session)
     }
 
     async fn delete(&mut self, unused_since: Option<i64>) -> Result<(), Failure> {

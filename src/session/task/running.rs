@@ -13,15 +13,17 @@ use super::dispatch::{Courier, Dispatch};
 use super::ledger::BATCH_BYTES;
 use super::{RETRY_WAIT, Task};
 use crate::failure::{Code, Failure};
+use crate::id::TurnId;
 use crate::link::Entry;
 use crate::sandbox::Exit;
 use crate::session::reply::{Feed, is_shown};
 use crate::session::{Attendance, Sessions};
 use crate::store::{Turn, now};
-use crate::turn::{Event, Outcome, StopReason, Usage};
+use crate::turn::{Approval, Event, Outcome, StopReason, Usage};
 
 /// The most that one turn may put in its journal.
 const MAX_TURN_BYTES: usize = 128 << 20;
+const MAX_APPROVALS: usize = 64;
 /// How long a runner has to end a turn, before it loses its sandbox.
 const INTERRUPT_PATIENCE: Duration = Duration::from_secs(8);
 
@@ -31,6 +33,9 @@ pub struct Running {
     pub dispatch: Option<Arc<Dispatch>>,
     /// Whether the order may have reached the runner.
     pub sent: bool,
+    pub approvals: Vec<Approval>,
+    /// Since when it has been waiting for approvals. That time does not count against its limit.
+    paused_at: Option<Instant>,
     courier: Option<AbortOnDropHandle<()>>,
     interrupted: CancellationToken,
     /// Why it is being interrupted, if that is a failure.
@@ -54,6 +59,8 @@ impl Running {
             turn,
             sent: dispatch.is_none(),
             dispatch: dispatch.map(Arc::new),
+            approvals: Vec::new(),
+            paused_at: None,
             courier: None,
             interrupted: CancellationToken::new(),
             cause: None,
@@ -105,14 +112,14 @@ impl Running {
     }
 
     pub fn alarm(&self) -> Option<Instant> {
-        [Some(self.deadline), self.given_up_at()].into_iter().flatten().min()
+        [self.paused_at.is_none().then_some(self.deadline), self.given_up_at()].into_iter().flatten().min()
     }
 
     /// Whether it must be interrupted now, and if that is a failure, which.
     pub fn overdue(&self, now: Instant) -> Option<Option<Failure>> {
         if self.cause.is_some() {
             Some(self.cause.clone())
-        } else if self.deadline <= now {
+        } else if self.deadline <= now && self.paused_at.is_none() {
             let limit = humantime::format_duration(self.time_limit);
             Some(Some(Failure::new(
                 Code::TurnTimeout,
@@ -125,13 +132,28 @@ impl Running {
 
     fn show(&mut self, event: &Event) {
         event.apply_to(&mut self.reply);
-        if let Event::Usage(usage) = event {
-            self.usage += *usage;
+        match event {
+            Event::Usage(usage) => self.usage += *usage,
+            Event::Approval(approval) if self.approvals.len() < MAX_APPROVALS => {
+                self.approvals.push(approval.clone());
+                self.paused_at.get_or_insert_with(Instant::now);
+            }
+            Event::Decision(decision) => {
+                self.approvals.retain(|approval| approval.id != decision.id);
+                let pause = self.paused_at.take_if(|_| self.approvals.is_empty());
+                self.deadline += pause.map_or(Duration::ZERO, |since| since.elapsed());
+            }
+            _ => {}
         }
         if is_shown(event) {
             self.feed.send_modify(|events| events.push(event.clone()));
         }
     }
+}
+
+/// Whether an id is safe in a URL.
+fn is_plain(id: &str) -> bool {
+    (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 impl Task {
@@ -142,7 +164,7 @@ impl Task {
         let courier = Courier {
             store: self.sessions.store.clone(),
             link: link.clone(),
-            turn: running.turn.id.clone(),
+            turn: running.turn.mark().clone(),
             interrupted: running.interrupted.clone(),
             signals: berth.sender.clone(),
         };
@@ -157,17 +179,26 @@ impl Task {
             status.exit = Some(Exit { code: *code, signal: *signal, reason: reason.clone() });
         }
         self.ledger.touch();
-        let Some(running) = self.running.as_mut().filter(|running| entry.turn.as_ref() == Some(&running.turn.id))
+        let asks =
+            matches!(entry.event, Event::Approval(_)) && self.profile().is_ok_and(|it| it.approval_timeout.is_some());
+        let Some(running) = self.running.as_mut().filter(|running| entry.turn.as_ref() == Some(running.turn.mark()))
         else {
-            let is_aside = matches!(entry.event, Event::System { .. } | Event::Usage(_) | Event::AgentExit { .. });
-            if is_aside && self.berth.as_mut().is_some_and(|berth| berth.admit_aside(bytes)) {
-                self.ledger.record(None, entry.event);
+            let is_free = self.running.as_ref().is_none_or(|running| running.dispatch.is_some());
+            match (entry.turn, entry.event) {
+                (Some(mark), Event::User { text }) if is_free => self.begin_typed(mark, text).await,
+                (_, event @ (Event::System { .. } | Event::Usage(_) | Event::AgentExit { .. })) => {
+                    self.note(None, event, bytes)
+                }
+                _ => {}
             }
             return;
         };
         running.dispatch = None;
         running.bytes += bytes;
         match entry.event {
+            // A turn's input and its approvals are the gateway's to vouch for, whatever the sandbox says.
+            Event::User { .. } => {}
+            Event::Approval(approval) if !asks || !is_plain(&approval.id) => {}
             Event::Result(outcome) => self.end(outcome).await,
             _ if running.bytes > MAX_TURN_BYTES => {
                 let message = "The turn was ended because its events came to more than 128 MiB.";
@@ -182,6 +213,13 @@ impl Task {
                     running.cause.get_or_insert_with(|| Failure::new(Code::StorageFull, message));
                 }
             }
+        }
+    }
+
+    /// Records an event that is no part of a reply.
+    pub(super) fn note(&mut self, turn: Option<&TurnId>, event: Event, bytes: usize) {
+        if self.berth.as_mut().is_some_and(|berth| berth.admit_aside(bytes)) {
+            self.ledger.record(turn, event);
         }
     }
 

@@ -1,1 +1,0 @@
-//! The routing rules, as data in and a decision out.

@@ -1,0 +1,1 @@
+//! Roles, commands, files, keys, approvals and metrics.

@@ -1,0 +1,1 @@
+//! MCP servers and the network policy.
