@@ -11,6 +11,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::{Agent, Config, Env, Image, Sandbox, Sessions, profile, provider, roles};
 
+const LISTEN: &str = "127.0.0.1:8420";
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
@@ -135,7 +137,7 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
         provider::http_url(text.get_ref()).map(|url| url.as_str().trim_end_matches('/').to_owned()).map_err(at(text))
     };
     Ok(Config {
-        listen: file.listen.unwrap_or_else(|| "127.0.0.1:8420".into()),
+        listen: file.listen.unwrap_or_else(|| LISTEN.into()),
         public_url: file.public_url.as_ref().map(base).transpose()?,
         cors_origins: file.cors_origins.iter().map(origin).collect::<Result<_, Mistake>>()?,
         default_profile: file.default_profile.map_or_else(|| "claude-code".into(), Spanned::into_inner),
@@ -145,6 +147,11 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
         images,
         profiles,
     })
+}
+
+pub(super) fn listen(text: &str, env: Env) -> anyhow::Result<String> {
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| anyhow::anyhow!("{}", error.message()))?;
+    expand(table.get("listen").and_then(toml::Value::as_str).unwrap_or(LISTEN), env).map_err(anyhow::Error::msg)
 }
 
 /// Looks up a name that the file refers to.

@@ -41,19 +41,34 @@ pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
 impl Config {
     /// Reads the named file, or else the one in the usual place if it is there.
     pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
-        let usual = xdg("XDG_CONFIG_HOME", ".config").ok().map(|dir| dir.join("config.toml"));
-        let env = |name: &str| std::env::var(name).ok();
-        let Some(path) = named.or(usual.as_deref().filter(|path| path.exists())) else {
-            return Self::parse("", Path::new("/"), &env);
-        };
-        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::parse(&text, &std::path::absolute(path)?, &env)
+        let (text, path) = read(named)?;
+        Self::parse(&text, &path, &process_env)
     }
 
     /// The settings of an agent's program, which need not be in the file.
     pub fn agent(&self, name: &str) -> Agent {
         self.agents.get(name).cloned().unwrap_or_default()
     }
+}
+
+/// Only the address to listen on, for commands that run where the file's other variables are not set.
+pub fn listen(named: Option<&Path>) -> anyhow::Result<String> {
+    let (text, path) = read(named)?;
+    file::listen(&text, &process_env).with_context(|| format!("cannot read `listen` in {}", path.display()))
+}
+
+fn process_env(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+/// The file's text and its absolute path. Having no file is like having an empty one.
+fn read(named: Option<&Path>) -> anyhow::Result<(String, PathBuf)> {
+    let usual = xdg("XDG_CONFIG_HOME", ".config").ok().map(|dir| dir.join("config.toml"));
+    let Some(path) = named.or(usual.as_deref().filter(|path| path.exists())) else {
+        return Ok((String::new(), "/".into()));
+    };
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok((text, std::path::absolute(path)?))
 }
 
 /// The data directory: the named one, or else the usual place.

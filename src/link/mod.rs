@@ -25,9 +25,11 @@
 //! A refusal has a status of 400 or more and a [`Failure`](crate::failure::Failure) as its body, but on `/model`,
 //! where it has the provider's shape.
 
+mod files;
 mod mux;
 mod wire;
 
+pub use files::*;
 pub use mux::{Error, Link, Side};
 pub use wire::*;
 

@@ -270,6 +270,7 @@ impl Task {
         }
         let code = outcome.error.as_ref().map(|error| tracing::field::debug(error.code));
         tracing::info!(turn = running.turn.number, end = ?outcome.stop_reason, code, ms = outcome.duration_ms, "turn ended");
+        crate::metrics::turn_ended(&outcome);
         self.note_idleness();
         running.show(&Event::Result(outcome));
     }
