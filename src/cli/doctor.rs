@@ -1,13 +1,193 @@
-//! `moorage doctor`
+//! `moorage doctor`: tries what a gateway needs, and says how to fix what fails.
 
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use axum::http::Method;
+use secrecy::ExposeSecret;
+use serde::Serialize;
+use serde_json::json;
 
 use super::Places;
+use crate::config::{Config, Profile, Provider};
+use crate::id::SessionId;
+use crate::install::{self, Installed};
+use crate::link::{Exec, Executed, Link, Side};
+use crate::sandbox::{self, Backend, Sandbox, Spec};
+
+/// How long a runner, an agent or a provider may take to answer.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub async fn run(_: Args, places: &Places) -> anyhow::Result<ExitCode> {
-    println!("{}", crate::sandbox::open(&places.config()?.sandbox, &places.data_dir()?).await?.describe());
-    Ok(ExitCode::SUCCESS)
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    status: Status,
+    /// What was found and, if it is not well, what to do.
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Worth knowing, but the default profile works.
+    Note,
+    Failed,
+}
+
+#[derive(Default)]
+struct Report(Vec<Check>);
+
+impl Report {
+    fn add(&mut self, name: &str, status: Status, detail: impl Into<String>) {
+        self.0.push(Check { name: name.into(), status, detail: detail.into() });
+    }
+
+    fn outcome(&mut self, name: &str, outcome: anyhow::Result<String>) {
+        if let Some(detail) = self.passes(name, outcome) {
+            self.add(name, Status::Ok, detail);
+        }
+    }
+
+    /// Records only a failure.
+    fn passes<T>(&mut self, name: &str, outcome: anyhow::Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.add(name, Status::Failed, format!("{error:#}"))).ok()
+    }
+}
+
+/// Exits with 1 if any check fails.
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let mut report = Report::default();
+    let data_dir = places.data_dir()?;
+    if let Some(config) = report.passes("config", places.config()) {
+        report.add("config", Status::Ok, format!("the default profile is {}", config.default_profile));
+        check_sandboxes(&mut report, &config, &data_dir).await;
+        check_providers(&mut report, &config).await;
+    }
+    let ok = report.0.iter().all(|check| check.status != Status::Failed);
+    if args.json {
+        println!("{}", json!({"ok": ok, "checks": report.0}));
+    } else {
+        for Check { name, status, detail } in &report.0 {
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Note => "note",
+                Status::Failed => "FAILED",
+            };
+            println!("{status:6}  {name}: {}", detail.replace('\n', "\n        "));
+        }
+    }
+    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn check_sandboxes(report: &mut Report, config: &Config, data_dir: &Path) {
+    let mut backend = report.passes("sandbox", sandbox::open(&config.sandbox, data_dir).await);
+    if let Some(opened) = &backend {
+        let started = try_sandbox(&**opened, config, None).await.with_context(|| opened.describe());
+        let works = started.is_ok();
+        report.outcome("sandbox", started.map(|_| format!("one started on {}", opened.describe())));
+        for (name, profile) in &config.profiles {
+            let possible = opened.check(profile.image.as_ref(), &profile.limits, &profile.mounts);
+            report.passes(&format!("profile {name}"), possible);
+        }
+        backend = backend.filter(|_| works);
+    }
+    if rustix::process::geteuid().is_root() && config.sandbox.data_volume.is_none() {
+        report.add("user", Status::Note, "root; sandboxes are safer when an ordinary user runs the gateway");
+    }
+    for agent in install::agents() {
+        let name = format!("agent {agent}");
+        match (report.passes(&name, install::find(agent, &config.agent(agent), data_dir)), &backend) {
+            (Some(Some(installed)), Some(backend)) => {
+                report.outcome(&name, try_sandbox(&**backend, config, Some(installed)).await);
+            }
+            (Some(Some(_)), None) => report.add(&name, Status::Note, "installed, but there is no sandbox to try it in"),
+            (Some(None), _) => {
+                let detail = format!("not installed; its first turn does that, or run `moorage install {agent}`");
+                report.add(&name, Status::Note, detail);
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+/// Starts a sandbox in the default profile's image, asks the agent for its version, and removes the sandbox.
+async fn try_sandbox(backend: &dyn Backend, config: &Config, agent: Option<Installed>) -> anyhow::Result<String> {
+    let (mount, program) = agent.map(|agent| (agent.mount, agent.program)).unzip();
+    let spec = Spec {
+        session: SessionId::random(),
+        image: config.profiles.get(&config.default_profile).and_then(|profile| profile.image.clone()),
+        workspace: None,
+        read_only_workspace: false,
+        agent: mount,
+        mounts: Vec::new(),
+        limits: Default::default(),
+    };
+    let tried = async {
+        let sandbox = backend.start(&spec).await?;
+        let answer = tokio::time::timeout(PATIENCE, ask_version(&*sandbox, program)).await;
+        sandbox.stop().await?;
+        answer.context("the sandbox gives no answer")?
+    };
+    let tried = tried.await;
+    let erased = backend.erase(&spec.session).await;
+    tried.and_then(|version| erased.map(|()| version))
+}
+
+async fn ask_version(sandbox: &dyn Sandbox, program: Option<String>) -> anyhow::Result<String> {
+    let stream = tokio::select! {
+        stream = sandbox.accept() => stream?,
+        exit = sandbox.exited() => bail!("the sandbox {}", exit.reason),
+    };
+    let Some(program) = program else { return Ok(String::new()) };
+    let exec = Exec { command: vec![program, "--version".into()], stdin: None, timeout: None };
+    let done: Executed =
+        Link::new(stream, Side::Gateway, axum::Router::new()).call(Method::POST, "/exec", &exec).await?;
+    let said = sandbox::last_lines((done.stdout + &done.stderr).as_bytes());
+    ensure!(
+        done.exit_code == 0,
+        "it does not run in the sandbox; it must be a native program, in an image with glibc: {said}"
+    );
+    Ok(said)
+}
+
+async fn check_providers(report: &mut Report, config: &Config) {
+    let is_default = |profile: &Profile| profile.name == config.default_profile;
+    let mut profiles: Vec<_> = config.profiles.values().collect();
+    profiles.sort_by_key(|profile| !is_default(profile));
+    let mut seen = std::collections::HashSet::new();
+    for profile in profiles {
+        let Some(provider) = profile.provider.as_ref().filter(|provider| seen.insert(&provider.name)) else { continue };
+        let name = format!("provider {}", provider.name);
+        match provider.key() {
+            Err(failure) if !is_default(profile) => report.add(&name, Status::Note, failure.message),
+            _ => report.outcome(&name, try_key(provider).await),
+        }
+    }
+}
+
+/// Counting tokens needs the key, and costs nothing.
+async fn try_key(provider: &Provider) -> anyhow::Result<String> {
+    let key = provider.key()?;
+    let client = reqwest::Client::builder().timeout(PATIENCE).redirect(reqwest::redirect::Policy::none()).build()?;
+    let url = reqwest::Url::parse(&format!("{}/v1/messages/count_tokens", provider.base_url))?;
+    let (origin, name) = (url.origin().ascii_serialization(), &provider.name);
+    let request = client.post(url).header("x-api-key", key.expose_secret()).header("anthropic-version", "2023-06-01");
+    let body = json!({"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": "Hello"}]});
+    let answer = request.json(&body).send().await.map_err(reqwest::Error::without_url);
+    let answer = answer.with_context(|| format!("cannot reach {origin}; check `base_url` under [providers.{name}]"))?;
+    Ok(match answer.status().as_u16() {
+        200 => format!("{origin} accepts the key"),
+        401 | 403 => bail!("{origin} refuses the key; set another as `api_key` under [providers.{name}]"),
+        status => format!("{origin} does not refuse the key, but answers a count of tokens with {status}"),
+    })
 }

@@ -24,6 +24,7 @@ use crate::id::SessionId;
 use bubblewrap::Bubblewrap;
 use docker::{Containers, Engine};
 use files::Files;
+pub use handle::last_lines;
 use runtime::Runtime;
 pub use workspace::Workspace;
 

@@ -3,11 +3,12 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
@@ -24,30 +25,39 @@ const STATIC: bool = cfg!(target_feature = "crt-static");
 pub struct Runtime {
     build: String,
     dir: PathBuf,
+    /// A shared lock, by which a command of another build, such as `doctor`, sees that a gateway needs this one.
+    _in_use: Arc<File>,
 }
 
 impl Runtime {
-    /// Keeps `binary`, and drops the other builds that no sandbox runs.
+    /// Keeps `binary`, and drops the other builds that no sandbox runs and no process has open.
     pub fn keep(binary: &Path, files: &Files) -> anyhow::Result<Self> {
         let file = fs::metadata(binary).with_context(|| format!("cannot read {}", binary.display()))?;
         let build = format!("{:x}-{:x}-{:x}.{:x}", file.ino(), file.size(), file.mtime(), file.mtime_nsec());
         let all = files.data().join("runtime");
         let dir = all.join(&build);
+        fs::create_dir_all(&all).with_context(|| format!("cannot create {}", all.display()))?;
+        let alone = File::open(&all)?;
+        alone.lock()?;
         if !dir.exists() {
             fill(binary, &all, &dir).with_context(|| format!("cannot put the runner in {}", all.display()))?;
         }
+        let in_use = File::open(&dir)?;
+        in_use.lock_shared()?;
+
         let berths = files.berthed()?.into_iter().filter_map(|session| files.berth(&session));
         let held = berths.filter_map(|berth| fs::read_to_string(berth.join(HELD)).ok());
         let held: HashSet<OsString> = held.chain([build.clone()]).map(OsString::from).collect();
         for entry in fs::read_dir(&all)? {
             let entry = entry?;
             if !held.contains(&entry.file_name())
+                && File::open(entry.path()).is_ok_and(|other| other.try_lock().is_ok())
                 && let Err(error) = fs::remove_dir_all(entry.path())
             {
                 tracing::warn!("cannot remove the old runner in {}: {error}", entry.path().display());
             }
         }
-        Ok(Self { build, dir })
+        Ok(Self { build, dir, _in_use: Arc::new(in_use) })
     }
 
     pub fn dir(&self) -> &Path {
@@ -73,13 +83,12 @@ fn launcher() -> Vec<String> {
 }
 
 fn fill(binary: &Path, all: &Path, dir: &Path) -> anyhow::Result<()> {
-    fs::create_dir_all(all)?;
     let draft = tempfile::tempdir_in(all)?;
     let kept = draft.path().join("moorage");
     // A debug build is large, and Cargo never writes into one. An installed binary may be overwritten in place.
     if !(cfg!(debug_assertions) && binary.canonicalize().and_then(|real| fs::hard_link(real, &kept)).is_ok()) {
         fs::copy(binary, &kept)?;
-        fs::File::open(&kept)?.sync_all()?;
+        File::open(&kept)?.sync_all()?;
     }
     for (name, path) in libraries(binary)? {
         let copy = draft.path().join(name);
