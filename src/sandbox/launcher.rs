@@ -1,23 +1,24 @@
 //! Starts that are safe to cancel: one at a time for a session, each carried through, and undone if nobody waits.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 
 use super::Sandbox;
 use crate::id::SessionId;
+use crate::lock::Lock;
 
 #[derive(Clone, Default)]
 pub struct Launcher {
-    turns: Arc<Mutex<HashMap<SessionId, Weak<tokio::sync::Mutex<()>>>>>,
+    turns: Arc<Lock<HashMap<SessionId, Weak<Mutex<()>>>>>,
 }
 
 impl Launcher {
     /// Waits until no start of the session is under way, and keeps others off.
     pub async fn turn(&self, session: &SessionId) -> OwnedMutexGuard<()> {
         let turn = {
-            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut turns = self.turns.lock();
             turns.retain(|_, turn| turn.strong_count() > 0);
             let turn = turns.get(session).and_then(Weak::upgrade).unwrap_or_default();
             turns.insert(session.clone(), Arc::downgrade(&turn));

@@ -1,5 +1,6 @@
 //! One container: waiting for its end, signalling it and removing it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -9,7 +10,7 @@ use bollard::models::{ContainerState, ContainerStateStatusEnum};
 use bollard::query_parameters::{KillContainerOptions, LogsOptions, RemoveContainerOptions};
 use futures::StreamExt;
 
-use super::engine::found;
+use super::engine::{Engine, found};
 use crate::sandbox::Exit;
 use crate::sandbox::handle::{Process, Signal};
 
@@ -20,14 +21,24 @@ const KILLED: i64 = 128 + 9;
 pub struct Container {
     pub client: Docker,
     pub id: String,
+    /// Whether the engine may fail to flag a kill for memory, as Podman does on cgroups v1.
+    unsure: bool,
+    killed: AtomicBool,
 }
 
 impl Container {
-    async fn state(&self) -> Result<Option<ContainerState>, Error> {
-        Ok(found(self.client.inspect_container(&self.id, None).await)?.and_then(|container| container.state))
+    pub fn new(engine: &Engine, id: String) -> Self {
+        Self { client: engine.client.clone(), id, unsure: engine.podman, killed: false.into() }
     }
 
-    async fn exit(&self, state: ContainerState) -> Exit {
+    /// Its state and whether it has a memory limit, or none if it is gone.
+    async fn state(&self) -> Result<Option<(ContainerState, bool)>, Error> {
+        Ok(found(self.client.inspect_container(&self.id, None).await)?.and_then(|container| {
+            Some((container.state?, container.host_config.and_then(|host| host.memory) > Some(0)))
+        }))
+    }
+
+    async fn exit(&self, state: ContainerState, limited: bool) -> Exit {
         if state.status == Some(ContainerStateStatusEnum::CREATED) {
             return Exit::unknown("its container was never started");
         }
@@ -44,6 +55,8 @@ impl Container {
         // The flag stays set after any process was killed for memory, also if the runner went on.
         if state.oom_killed == Some(true) && status != 0 {
             exit.reason = "out of memory".into();
+        } else if self.unsure && limited && status == KILLED && !self.killed.load(Ordering::Relaxed) {
+            exit.reason.push_str(", probably out of memory");
         }
         exit
     }
@@ -60,8 +73,8 @@ impl Process for Container {
                 _ => None,
             };
             match self.state().await {
-                Ok(Some(state)) if state.running == Some(true) => failures = 0,
-                Ok(Some(state)) => return self.exit(state).await,
+                Ok(Some((state, _))) if state.running == Some(true) => failures = 0,
+                Ok(Some((state, limited))) => return self.exit(state, limited).await,
                 Ok(None) => {
                     let signal = (status == Some(KILLED)).then_some(9);
                     return Exit { signal, ..Exit::unknown("its container was removed") };
@@ -74,13 +87,14 @@ impl Process for Container {
     }
 
     async fn signal(&self, signal: Signal) -> anyhow::Result<()> {
+        self.killed.store(matches!(signal, Signal::Kill), Ordering::Relaxed);
         let signal = match signal {
             Signal::Term => "SIGTERM",
             Signal::Kill => "SIGKILL",
         };
         let sent = self.client.kill_container(&self.id, Some(KillContainerOptions { signal: signal.into() })).await;
         // Engines differ in the status with which they refuse to signal a container that has ended.
-        if sent.is_err() && self.state().await?.is_some_and(|state| state.running == Some(true)) {
+        if sent.is_err() && self.state().await?.is_some_and(|(state, _)| state.running == Some(true)) {
             sent?;
         }
         Ok(())

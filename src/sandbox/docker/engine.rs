@@ -52,16 +52,19 @@ impl Engine {
         let socket = socket.strip_prefix("unix://").unwrap_or(socket);
         let hello = async {
             // The library's own error would hide a plain cause, such as a lack of permission.
-            tokio::net::UnixStream::connect(socket).await?;
+            let owner = tokio::net::UnixStream::connect(socket).await?.peer_cred()?.uid();
             let client = Docker::connect_with_unix(socket, CALL_SECONDS, bollard::API_DEFAULT_VERSION)?;
             let (version, info) = tokio::try_join!(client.version(), client.info())?;
-            anyhow::Ok((client, version, info))
+            anyhow::Ok((client, owner, version, info))
         };
         let hello = tokio::time::timeout(HELLO_LIMIT, hello).await.map_err(anyhow::Error::from).flatten();
-        let (client, version, info) = hello.with_context(|| format!("no container engine answers at {socket}"))?;
+        let (client, owner, version, info) =
+            hello.with_context(|| format!("no container engine answers at {socket}"))?;
 
         let podman = version.components.iter().flatten().any(|component| component.name.contains("Podman"));
-        let rootless = info.security_options.iter().flatten().any(|option| option.contains("rootless"));
+        // Podman 4 does not list it.
+        let listed = info.security_options.iter().flatten().any(|option| option.contains("rootless"));
+        let rootless = listed || (podman && owner != 0);
         // Podman's answers here are not to be relied on. Without root it has control groups only in their version 2.
         let has_cgroups = !rootless || Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         let can = |said: Option<bool>| if podman { has_cgroups } else { said == Some(true) };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 use bollard::Docker;
@@ -15,6 +15,7 @@ use tokio_util::io::ReaderStream;
 use super::context::Context;
 use super::engine::found;
 use crate::config::Image;
+use crate::lock::Lock;
 use crate::sandbox::handle::last_lines;
 
 const DEFAULT_DOCKERFILE: &str = include_str!("../../../docker/Dockerfile");
@@ -29,7 +30,7 @@ pub struct Images {
     base: Option<String>,
     data_dir: PathBuf,
     /// By an image's settings, of which a config file has few.
-    known: Arc<Mutex<HashMap<String, Known>>>,
+    known: Arc<Lock<HashMap<String, Known>>>,
 }
 
 #[derive(Default)]
@@ -61,12 +62,8 @@ impl Images {
     pub async fn ensure(&self, image: Option<&Image>) -> anyhow::Result<String> {
         let key = format!("{image:?}");
         let job =
-            self.known().entry(key.clone()).or_default().job.get_or_insert_with(|| self.spawn(key, image)).clone();
+            self.known.lock().entry(key.clone()).or_default().job.get_or_insert_with(|| self.spawn(key, image)).clone();
         job.await.map_err(|error| anyhow!("{error:#}"))
-    }
-
-    fn known(&self) -> MutexGuard<'_, HashMap<String, Known>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn spawn(&self, key: String, image: Option<&Image>) -> Job {
@@ -76,7 +73,7 @@ impl Images {
                 Some(Image { name: Some(name), .. }) => this.named(&name).await,
                 image => this.built(&key, image).await,
             };
-            this.known().entry(key).or_default().job = None;
+            this.known.lock().entry(key).or_default().job = None;
             id
         });
         async move { task.await.map_err(anyhow::Error::from).flatten().map_err(Arc::new) }.boxed().shared()
@@ -121,7 +118,7 @@ impl Images {
         let context = context.await?.with_context(|| format!("cannot read the context of {label}"))?;
 
         let stamp = context.stamp();
-        let last = self.known().get(key).and_then(|known| known.built.clone());
+        let last = self.known.lock().get(key).and_then(|known| known.built.clone());
         if let Some((_, tag)) = last.filter(|(last, _)| *last == stamp)
             && let Some(id) = self.id(&tag).await?
         {
@@ -140,7 +137,7 @@ impl Images {
                 self.id(&tag).await?.with_context(|| format!("the build of {label} ended without an image"))?
             }
         };
-        self.known().entry(key.into()).or_default().built = Some((stamp, tag));
+        self.known.lock().entry(key.into()).or_default().built = Some((stamp, tag));
         Ok(id)
     }
 

@@ -80,7 +80,7 @@ impl Containers {
     }
 
     fn container(&self, id: String) -> Container {
-        Container { client: self.engine.client.clone(), id }
+        Container::new(&self.engine, id)
     }
 
     async fn create(&self, session: &SessionId, body: ContainerCreateBody) -> anyhow::Result<Container> {
