@@ -8,6 +8,7 @@ use pty_process::Command;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
+use super::request::CONDUIT;
 use super::server::{self, Signal};
 use super::transcript::Transcript;
 use super::unwritable;
@@ -149,7 +150,10 @@ fn write_files(url: &str) -> io::Result<()> {
         }},
         "customApiKeyResponses": {"approved": [DUMMY_KEY]},
     });
-    let register = include_str!("register.js").replace("{{RUNNER}}", url).replace("{{PLACEHOLDER}}", PLACEHOLDER);
+    let register = include_str!("register.js")
+        .replace("{{RUNNER}}", url)
+        .replace("{{PLACEHOLDER}}", PLACEHOLDER)
+        .replace("{{CONDUIT}}", CONDUIT);
     for (file, content) in [
         (config.join(".claude.json"), state.to_string()),
         (module.join(".claude-plugin/plugin.json"), json!({"name": "moorage", "version": "1.0.0"}).to_string()),

@@ -134,7 +134,11 @@ impl Answer {
             event["type"] = kind.into();
             let _ = write!(events, "event: {kind}\ndata: {event}\n\n");
         };
-        emit("message_start", json!({"message": self.head}));
+        // The CLI keeps a block out of its transcript while it has no stop reason, and may not look again until its
+        // tools have returned.
+        let mut head = self.head.clone();
+        head.insert("stop_reason".into(), self.tail.get("delta").map(|delta| delta["stop_reason"].clone()).into());
+        emit("message_start", json!({"message": head}));
         for (index, block) in self.blocks.iter().enumerate() {
             emit("content_block_start", json!({"index": index, "content_block": block.start}));
             let (kind, field) = block.delta_names();

@@ -17,14 +17,25 @@ const ask = async ($) => JSON.parse((await post($, "/mod/cue", {})).text);
 const textOf = (content) =>
   typeof content === "string" ? content : (content ?? []).map((block) => block.text ?? `[${block.type}]`).join("\n");
 
+// A turn does not wait for the MCP servers, and a conversation keeps the tools that it began with.
+async function connect($) {
+  for (let waited = 0; waited < 5000; waited += 5) {
+    if ((await $.tool.list()).some((tool) => tool.name === "{{CONDUIT}}")) break;
+    await $.clock.sleep(5);
+  }
+  return true;
+}
+
 export function register(on) {
   let cue = {};
   let lastRow;
+  let connected = false;
 
   on("prompt.submit", async ($, e, next) => {
     // Anything else would start a turn that nobody ordered or records.
     if (!e.text.startsWith(PLACEHOLDER)) return e.turnId ? next(e) : { drop: "Turns come through the gateway." };
     cue = await ask($);
+    connected ||= await connect($);
     return next({ ...e, text: cue.text });
   });
 
