@@ -17,6 +17,7 @@ use moorage::id::{SessionId, TurnId};
 use moorage::link::{Agent, Driver, Entry, Exec, Executed, Link, Order, Receipt, Side, place};
 use moorage::sandbox::{self, Backend, Sandbox, Spec};
 use moorage::turn::{Event, Message, Outcome, Settings, StopReason};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
@@ -49,7 +50,7 @@ pub struct Turn {
 
 pub fn agent(driver: Driver) -> Agent {
     let program = (driver == Driver::ClaudeCode).then(|| place::AGENT.to_owned());
-    Agent { driver, program, allow_tools: None, deny_tools: Vec::new(), env: Default::default() }
+    serde_json::from_value(json!({"driver": driver, "program": program})).unwrap()
 }
 
 impl Rig {
@@ -129,7 +130,10 @@ impl Rig {
     }
 
     pub fn order(&self, input: Vec<Message>) -> Order {
-        Order { id: TurnId::random(), after: self.after.clone(), history: None, input, settings: self.settings.clone() }
+        let (after, settings) = (&self.after, &self.settings);
+        let order =
+            json!({"id": TurnId::random(), "after": after, "input": input, "settings": settings, "seen": self.read});
+        serde_json::from_value(order).unwrap()
     }
 
     pub async fn offer(&self, order: &Order) -> Receipt {
