@@ -16,6 +16,7 @@ pub mod link;
 pub mod lock;
 pub mod metrics;
 pub mod name;
+pub mod printable;
 pub mod runner;
 pub mod sandbox;
 pub mod session;

@@ -29,7 +29,12 @@ pub fn admin_key(data_dir: &Path) -> anyhow::Result<SecretString> {
     if let Some(key) = read_admin_key(data_dir)? {
         return Ok(key);
     }
-    let (key, path) = (super::secret(), data_dir.join(FILE));
+    new_secret(data_dir, FILE)
+}
+
+/// Makes a secret, and keeps it in a file of the data directory.
+pub(super) fn new_secret(data_dir: &Path, file: &str) -> anyhow::Result<SecretString> {
+    let (key, path) = (super::secret(), data_dir.join(file));
     let write = || {
         // A temporary file has mode 0600.
         let mut file = tempfile::NamedTempFile::new_in(data_dir)?;

@@ -95,7 +95,7 @@ impl Caller {
     }
 
     /// Counts a request against `requests_per_minute`.
-    pub(super) fn count_request(&self) -> Result<(), Failure> {
+    pub fn count_request(&self) -> Result<(), Failure> {
         let Some(limit) = self.limits().requests_per_minute else { return Ok(()) };
         let mut times = self.0.requests.lock();
         while times.pop_front_if(|time| time.elapsed() >= MINUTE).is_some() {}

@@ -3,10 +3,14 @@
 mod admin;
 mod caller;
 mod keys;
+mod signer;
+mod tickets;
 
 pub use admin::{admin_key, read_admin_key};
 pub use caller::Caller;
 pub use keys::Keys;
+pub use signer::{Grant, Signer};
+pub use tickets::{TICKET_LIFE, Tickets};
 
 /// A new secret: 244 random bits, with a prefix that secret scanners can look for.
 fn secret() -> String {

@@ -1,8 +1,8 @@
 //! Letting requests in by their key, before any of their body is read.
 
 use axum::extract::{FromRequestParts, Request, State};
-use axum::http::header;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
@@ -14,15 +14,19 @@ fn no_key() -> Failure {
     Failure::new(Code::InvalidApiKey, "This route needs a key. Send the header `Authorization: Bearer KEY`.")
 }
 
+pub fn admit(state: &AppState, headers: &HeaderMap) -> Result<Caller, Failure> {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let bearer =
+        value.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    state.keys.admit(bearer.ok_or_else(no_key)?.1.trim())
+}
+
 pub async fn authenticate(
     State(state): State<AppState>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let value = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let bearer =
-        value.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let caller = state.keys.admit(bearer.ok_or_else(no_key)?.1.trim())?;
+    let caller = admit(&state, request.headers())?;
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }

@@ -63,7 +63,7 @@ impl ApiError {
         ErrorBody { error: ErrorDetail { message, kind: kind.into(), param, code } }
     }
 
-    fn status(&self) -> StatusCode {
+    pub fn status(&self) -> StatusCode {
         match self.failure.code {
             Code::InvalidRequest | Code::UnsupportedParameter | Code::ContextLengthExceeded => StatusCode::BAD_REQUEST,
             Code::InvalidApiKey => StatusCode::UNAUTHORIZED,

@@ -1,21 +1,13 @@
 //! Extractors whose refusals name their cause, in OpenAI's shape.
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ApiError;
+use super::{ApiError, Payload};
 use crate::failure::{Code, Failure};
-
-const MAX_BODY_BYTES: usize = 32 << 20;
-
-/// A whole body, without its byte order mark.
-pub struct Payload(pub Bytes);
 
 /// A body of JSON, whatever its `Content-Type` says, since curl's default is another. An empty one is `{}`.
 pub struct Json<T>(pub T);
@@ -23,24 +15,6 @@ pub struct Json<T>(pub T);
 pub struct Query<T>(pub T);
 
 pub struct Path<T>(pub T);
-
-impl<S: Sync> FromRequest<S> for Payload {
-    type Rejection = ApiError;
-
-    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let too_large = || Failure::new(Code::RequestTooLarge, "A request's body may have 32 MiB at most.");
-        let length = request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        if length.is_some_and(|length: usize| length > MAX_BODY_BYTES) {
-            return Err(too_large().into());
-        }
-        let bytes = match Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
-            Err(error) => return Err(Failure::new(Code::InvalidRequest, format!("The body broke off: {error}")).into()),
-        };
-        Ok(Self(bytes.slice(if bytes.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 }..)))
-    }
-}
 
 /// Reads JSON. A failure names the field at fault.
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {

@@ -4,9 +4,12 @@ mod auth;
 mod error;
 mod extract;
 mod keys;
+mod links;
 mod mcp;
+mod metrics;
 mod openai;
 mod page;
+mod payload;
 mod profiles;
 mod router;
 pub mod sessions;
@@ -15,12 +18,15 @@ mod trace;
 use std::sync::Arc;
 
 pub use error::{ApiError, ErrorBody};
-pub use extract::{Json, Path, Payload, Query, parse_json};
+pub use extract::{Json, Path, Query, parse_json};
 pub use keys::{KeyView, NewKey};
+pub use links::{Linker, Links};
 pub use page::{List, Page};
+pub use payload::Payload;
 pub use router::{router, specification};
+use tokio_util::sync::CancellationToken;
 
-use crate::access::Keys;
+use crate::access::{Keys, Signer, Tickets};
 use crate::config::Config;
 use crate::session::Sessions;
 use crate::store::Store;
@@ -32,4 +38,8 @@ pub struct AppState {
     pub sessions: Sessions,
     pub store: Store,
     pub keys: Keys,
+    pub signer: Signer,
+    pub tickets: Tickets,
+    /// The gateway has been told to stop.
+    pub closing: CancellationToken,
 }

@@ -13,7 +13,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::SwaggerUi;
 
-use super::{ApiError, AppState, ErrorBody, auth, keys, mcp, openai, profiles, sessions, trace};
+use super::{ApiError, AppState, ErrorBody, auth, keys, links, mcp, metrics, openai, profiles, sessions, trace};
 use crate::failure::{Code, Failure};
 
 #[derive(OpenApi)]
@@ -31,15 +31,24 @@ fn keyed() -> OpenApiRouter<AppState> {
         .merge(mcp::router())
         .merge(keys::router())
         .merge(profiles::router())
+        .merge(links::keyed())
+        .merge(metrics::router())
 }
 
+/// The routes that need none, or that also take something else in its place.
 fn open() -> OpenApiRouter<AppState> {
-    OpenApiRouter::with_openapi(Document::openapi()).routes(routes!(health))
+    OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(health))
+        .merge(links::open())
+        .merge(sessions::ticketed())
 }
 
 /// The OpenAPI document.
 pub fn specification() -> utoipa::openapi::OpenApi {
     let mut document = open().merge(keyed()).into_openapi();
+    // OpenAPI has no notation for a parameter that spans slashes.
+    let paths = std::mem::take(&mut document.paths.paths);
+    document.paths.paths = paths.into_iter().map(|(path, item)| (path.replace("{*", "{"), item)).collect();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("key", bearer);
     document.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
@@ -52,6 +61,7 @@ pub fn router(state: AppState) -> Router {
         .route("/openapi.json", axum::routing::get(async || axum::Json(specification())))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(metrics::count))
         .with_state(state.clone());
     // The page of the docs needs its last slash, and no other path does.
     let docs = utoipa_swagger_ui::Config::from("/openapi.json").validator_url("none");

@@ -15,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{Places, logging};
-use crate::access::{Keys, admin_key};
+use crate::access::{Keys, Signer, Tickets, admin_key};
 use crate::api::{self, AppState};
 use crate::config::Config;
 use crate::sandbox;
@@ -48,7 +48,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let address = listener.local_addr()?;
 
     let state = open(config, &data_dir).await?;
-    let closing = CancellationToken::new();
+    let closing = state.closing.clone();
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let server =
         axum::serve(listener, api::router(state.clone())).with_graceful_shutdown(closing.clone().cancelled_owned());
@@ -72,7 +72,8 @@ async fn open(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<AppState> 
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
 
     let store = Store::open(data_dir).await?;
-    let keys = Keys::load(store.clone(), &admin_key(data_dir)?).await?;
+    let admin_key = admin_key(data_dir)?;
+    let (keys, signer) = (Keys::load(store.clone(), &admin_key).await?, Signer::open(data_dir, &admin_key)?);
     let backend = sandbox::open(&config.sandbox, data_dir).await?;
     for profile in config.profiles.values() {
         let checked = backend.check(profile.image.as_ref(), &profile.limits, &profile.mounts);
@@ -87,7 +88,15 @@ async fn open(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<AppState> 
         tracing::warn!("{failure}");
     }
     let sessions = Sessions::open(config.clone(), data_dir, store.clone(), keys.clone(), backend).await?;
-    Ok(AppState { config, sessions, store, keys })
+    Ok(AppState {
+        config,
+        sessions,
+        store,
+        keys,
+        signer,
+        tickets: Tickets::default(),
+        closing: CancellationToken::new(),
+    })
 }
 
 /// Makes the data directory this gateway's alone, for as long as the file is open.

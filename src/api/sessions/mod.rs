@@ -1,10 +1,14 @@
 //! `/sessions`
 
+pub(super) mod approvals;
 mod control;
+pub(super) mod files;
 mod lifecycle;
 mod record;
+mod terminal;
 mod view;
 
+pub use approvals::Verdict;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 pub use control::Stopped;
@@ -31,6 +35,16 @@ pub fn router() -> OpenApiRouter<AppState> {
         .routes(routes!(record::list_turns))
         .routes(routes!(record::stream_events))
         .routes(routes!(record::get_logs))
+        .routes(routes!(files::list_files))
+        .routes(routes!(files::get_file, files::put_file))
+        .routes(routes!(approvals::list_approvals))
+        .routes(routes!(approvals::answer_approval))
+        .routes(routes!(terminal::create_ticket))
+}
+
+/// The route that lets its callers in itself, by a key or a ticket.
+pub fn ticketed() -> OpenApiRouter<AppState> {
+    OpenApiRouter::new().routes(routes!(terminal::open_terminal))
 }
 
 #[derive(Deserialize, IntoParams)]

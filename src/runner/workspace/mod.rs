@@ -2,6 +2,7 @@
 
 mod archive;
 mod exec;
+mod files;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
@@ -18,6 +19,7 @@ pub fn router() -> Router {
     Router::new()
         .route("/exec", post(exec::run).layer(DefaultBodyLimit::max(MAX_EXEC_BYTES)))
         .route("/archive/{tree}", get(archive::get).put(archive::put))
+        .merge(files::router())
 }
 
 /// A failure as the link carries it.

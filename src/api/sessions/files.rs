@@ -1,0 +1,171 @@
+//! The files of a session's workspace. Its runner reads and writes them, and nothing that it says becomes a header.
+
+use std::io;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, Method, header};
+use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use utoipa::{IntoParams, ToSchema};
+
+use super::{InPath, Session};
+use crate::api::{ApiError, AppState, ErrorBody, Json, List, Page, Path, Query};
+use crate::failure::{Code, Failure};
+use crate::id::SessionId;
+use crate::link::{self, EXECUTABLE_HEADER, FileEntry, FilePath, Upload};
+use crate::session::{Errand, Lease};
+
+const MAX_UPLOAD_BYTES: u64 = 4 << 30;
+const MAX_LISTING_BYTES: usize = 4 << 20;
+/// A transfer keeps its sandbox up, so one that makes no progress for this long is ended.
+const STALL: Duration = Duration::from_mins(2);
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct InWorkspace {
+    /// Relative to the workspace. It may have slashes.
+    pub path: String,
+}
+
+/// A file's bytes.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+pub struct FileContent(#[expect(dead_code, reason = "it is only a schema")] Vec<u8>);
+
+/// List the top of the workspace, by name. A stopped session stays stopped.
+#[utoipa::path(get, path = "/sessions/{id}/files", tag = "files", params(InPath, Page),
+    responses((status = 200, body = List<FileEntry>), (status = "default", body = ErrorBody)))]
+pub async fn list_files(
+    State(state): State<AppState>,
+    Session(session): Session,
+    Query(page): Query<Page>,
+) -> Result<Response, ApiError> {
+    Ok(read(&state, &session.id, &FilePath::default(), Some(&page)).await?)
+}
+
+/// Download a file, or list a directory. A stopped session stays stopped.
+#[utoipa::path(get, path = "/sessions/{id}/files/{*path}", tag = "files", params(InPath, InWorkspace, Page),
+    responses(
+        (status = 200, content((FileContent = "application/octet-stream"), (List<FileEntry> = "application/json"))),
+        (status = "default", body = ErrorBody)))]
+pub async fn get_file(
+    State(state): State<AppState>,
+    Session(session): Session,
+    Path(InWorkspace { path }): Path<InWorkspace>,
+    Query(page): Query<Page>,
+) -> Result<Response, ApiError> {
+    Ok(read(&state, &session.id, &FilePath::parse(&path)?, Some(&page)).await?)
+}
+
+/// A file as an attachment. A directory is listed if there is a `page`, and refused if not.
+pub async fn read(state: &AppState, id: &SessionId, path: &FilePath, page: Option<&Page>) -> Result<Response, Failure> {
+    let limit = page.map_or(Ok(1), Page::limit)?;
+    let after = utf8_percent_encode(page.and_then(Page::after).unwrap_or_default(), NON_ALPHANUMERIC);
+    let route = format!("{}?limit={}&after={after}", path.route(), limit + 1);
+    let lease = state.sessions.borrow(id, Errand::Read).await?;
+    let answer = timeout(STALL, lease.link.request(Method::GET, &route, Body::empty())).await;
+    let (head, body) = answer.map_err(|_| link::Error::Down)??.into_parts();
+    if head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/json") {
+        page.ok_or_else(|| Failure::invalid("path", "This is a directory, and a link opens only a file."))?;
+        return Ok(Json(List::new(json::<Vec<FileEntry>>(body).await?, limit)).into_response());
+    }
+    let size = length(&head.headers).ok_or_else(|| link::Error::Garbled("a file of no size".into()))?;
+    let executable = head.headers.get(EXECUTABLE_HEADER).is_some_and(|value| value == "true");
+    let fixed = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    let own = [(header::CONTENT_LENGTH, size.to_string()), (header::CONTENT_DISPOSITION, disposition(path.name()))];
+    Ok((fixed, own, [(EXECUTABLE_HEADER, executable.to_string())], relay(body, lease)).into_response())
+}
+
+/// The name twice, as RFC 6266 advises: plain for curl, and exact for browsers.
+fn disposition(name: &str) -> String {
+    let plain = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"._- ".contains(c), "_");
+    format!("attachment; filename=\"{plain}\"; filename*=UTF-8''{}", utf8_percent_encode(name, NON_ALPHANUMERIC))
+}
+
+/// A task holds the lease, since the body of a client that has stopped reading is never polled.
+fn relay(body: Body, lease: Lease) -> Body {
+    let (sender, mut chunks) = mpsc::channel(2);
+    tokio::spawn(async move {
+        let mut body = body.into_data_stream();
+        while let Ok(Some(chunk)) = timeout(STALL, body.next()).await
+            && sender.send_timeout(chunk, STALL).await.is_ok()
+        {}
+        drop(lease);
+    });
+    Body::from_stream(futures::stream::poll_fn(move |cx| chunks.poll_recv(cx)))
+}
+
+/// Upload a file of up to 4 GiB, with the directories above it. It takes its place only once it is whole.
+#[utoipa::path(put, path = "/sessions/{id}/files/{*path}", tag = "files", params(InPath, InWorkspace, Upload),
+    request_body(content = FileContent, content_type = "application/octet-stream"),
+    responses((status = 200, body = FileEntry), (status = "default", body = ErrorBody)))]
+pub async fn put_file(
+    State(state): State<AppState>,
+    Session(session): Session,
+    Path(InWorkspace { path }): Path<InWorkspace>,
+    Query(upload): Query<Upload>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<FileEntry>, ApiError> {
+    let path = Some(FilePath::parse(&path)?).filter(|path| !path.as_str().is_empty());
+    let path = path.ok_or_else(|| Failure::invalid("path", "The path must name a file in the workspace."))?;
+    if length(&headers).is_some_and(|length| length > MAX_UPLOAD_BYTES) {
+        return Err(too_large().into());
+    }
+    let mut route = format!("{}?directory={}", path.route(), upload.directory.unwrap_or_default());
+    route.extend(upload.executable.map(|executable| format!("&executable={executable}")));
+    let lease = state.sessions.borrow(&session.id, Errand::Write).await?;
+    let (report, mut fault) = mpsc::channel(1);
+    let stored = lease.link.request(Method::PUT, &route, metered(body, report)).await;
+    match fault.try_recv() {
+        Ok(failure) => Err(failure.into()),
+        Err(_) => Ok(Json(json(stored.map_err(Failure::from)?.into_body()).await?)),
+    }
+}
+
+/// Breaks off where the upload does, so that the runner discards it, and reports why.
+fn metered(body: Body, report: mpsc::Sender<Failure>) -> Body {
+    let broke = |cause: String| Failure::new(Code::InvalidRequest, format!("The upload broke off: {cause}."));
+    Body::from_stream(async_stream::stream! {
+        let (mut body, mut size) = (body.into_data_stream(), 0);
+        let failure = loop {
+            match timeout(STALL, body.next()).await {
+                Ok(None) => return,
+                Ok(Some(Ok(chunk))) if size + chunk.len() as u64 > MAX_UPLOAD_BYTES => break too_large(),
+                Ok(Some(Ok(chunk))) => {
+                    size += chunk.len() as u64;
+                    yield Ok(chunk);
+                }
+                Ok(Some(Err(error))) => break broke(error.to_string()),
+                Err(_) => break broke("nothing came for two minutes".into()),
+            }
+        };
+        let _ = report.try_send(failure);
+        yield Err(io::Error::from(io::ErrorKind::UnexpectedEof));
+    })
+}
+
+fn too_large() -> Failure {
+    Failure::new(Code::RequestTooLarge, "An upload may have 4 GiB at most.")
+}
+
+fn length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+async fn json<T: serde::de::DeserializeOwned>(body: Body) -> Result<T, Failure> {
+    let bytes = timeout(STALL, axum::body::to_bytes(body, MAX_LISTING_BYTES)).await;
+    let bytes = bytes.ok().and_then(Result::ok).ok_or(link::Error::Down)?;
+    Ok(serde_json::from_slice(&bytes).map_err(|_| link::Error::Garbled("a broken listing".into()))?)
+}
