@@ -1,20 +1,33 @@
 //! The commands. All but `serve`, `doctor` and `install` are clients of the API.
 
+mod approvals;
+mod attach;
+mod chat;
+mod client;
+mod cp;
 mod doctor;
+mod exec;
+mod input;
 mod install;
+mod keys;
+mod list;
 mod logging;
+mod logs;
+mod output;
+mod retire;
 mod serve;
+mod spawn;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{self, Config};
 
 /// Real coding agents, each in its own sandbox, behind OpenAI's API.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = output::EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -42,6 +55,38 @@ enum Command {
     Doctor(doctor::Args),
     /// Install an agent now, rather than at its first use
     Install(install::Args),
+    /// Talk to an agent
+    Chat(chat::Args),
+    /// Start a named session, and print its name
+    Spawn(spawn::Args),
+    /// List the sessions, oldest first
+    #[command(alias = "ls", alias = "ps")]
+    List(list::Args),
+    /// Print the last lines of an agent's terminal
+    Logs(logs::Args),
+    /// Open an agent's live terminal
+    Attach(attach::Args),
+    /// Run a command in a session's workspace
+    Exec(exec::Args),
+    /// Copy a file or directory to or from a session's workspace
+    Cp(cp::Args),
+    /// List the tool calls that wait for an answer
+    Approvals(approvals::List),
+    /// Allow a tool call that waits
+    Approve(approvals::Approve),
+    /// Deny a tool call that waits
+    Deny(approvals::Deny),
+    /// End sessions' sandboxes. They keep their files, and resume at their next turn
+    Stop(retire::Args),
+    /// Delete sessions, with their turns and files. A directory that was given as a workspace stays
+    Rm(retire::Args),
+    /// Delete the stopped sessions that have not been used for some time
+    Clean(retire::Clean),
+    /// List, make and revoke API keys
+    Keys(keys::Args),
+    /// Print a shell's completions for these commands
+    #[command(after_help = "Example:\n  moorage completions bash > ~/.local/share/bash-completion/completions/moorage")]
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Places {
@@ -58,10 +103,7 @@ pub fn main() -> ExitCode {
     // The runner forks, so it starts before anything else can have made a thread.
     let is_runner = std::env::args_os().nth(1).is_some_and(|command| command == "runner");
     let ended = if is_runner { crate::runner::main() } else { run(Cli::parse()) };
-    ended.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    ended.unwrap_or_else(|error| output::report(&error))
 }
 
 fn run(Cli { command, places }: Cli) -> anyhow::Result<ExitCode> {
@@ -75,9 +117,32 @@ fn run(Cli { command, places }: Cli) -> anyhow::Result<ExitCode> {
             Command::Serve(args) => serve::run(args, &places).await,
             Command::Doctor(args) => doctor::run(args, &places).await,
             Command::Install(args) => install::run(args, &places).await,
+            Command::Chat(args) => chat::run(args, &places).await,
+            Command::Spawn(args) => spawn::run(args, &places).await,
+            Command::List(args) => list::run(args, &places).await,
+            Command::Logs(args) => logs::run(args, &places).await,
+            Command::Attach(args) => attach::run(args, &places).await,
+            Command::Exec(args) => exec::run(args, &places).await,
+            Command::Cp(args) => cp::run(args, &places).await,
+            Command::Approvals(args) => approvals::list(args, &places).await,
+            Command::Approve(args) => approvals::approve(args, &places).await,
+            Command::Deny(args) => approvals::deny(args, &places).await,
+            Command::Stop(args) => retire::stop(args, &places).await,
+            Command::Rm(args) => retire::remove(args, &places).await,
+            Command::Clean(args) => retire::clean(args, &places).await,
+            Command::Keys(args) => keys::run(args, &places).await,
+            Command::Completions { shell } => completions(shell),
         }
     });
     // A thread that waits for the terminal or for a lock must not hold up the exit.
     runtime.shutdown_background();
     ended
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    // The library panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "moorage", &mut script);
+    output::raw(&script)?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,55 @@
+//! `moorage exec`
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use super::client::{Remote, session_route};
+use super::{Places, input, output};
+use crate::link::{Exec, Executed};
+use crate::printable::stripped;
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit code is the command's. Its output is text, printed when it ends, up to 1 MiB a \
+                        stream.\n\nExample:\n  moorage exec coder-anna -- sh -c 'git log | head'")]
+pub struct Args {
+    /// The session's name or id
+    session: String,
+    /// The program and its arguments. No shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+    /// Give the command this one's standard input
+    #[arg(long, short = 'i')]
+    stdin: bool,
+    /// Kill it after this many seconds [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=3600))]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let client = args.remote.client(places)?;
+    let stdin = if args.stdin { Some(input::whole().await?) } else { None };
+    let exec = Exec { command: args.command, stdin, timeout: args.timeout };
+    let done: Executed = client.post(&format!("{}/exec", session_route(&args.session)), &exec).await?;
+    let code = u8::try_from(done.exit_code).unwrap_or(u8::MAX);
+    if args.remote.json {
+        output::json(&done)?;
+        return Ok(code.into());
+    }
+    pass_on(io::stdout(), &done.stdout)?;
+    pass_on(io::stderr(), &done.stderr)?;
+    if done.timed_out {
+        output::note("moorage: the command ran out of time and was killed; --timeout gives it more");
+    }
+    if done.truncated {
+        output::note("moorage: output beyond 1 MiB was dropped; write it to a file, and fetch that with `moorage cp`");
+    }
+    // A script must not take part of the output for all of it.
+    Ok(code.max(done.truncated.into()).into())
+}
+
+fn pass_on(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
+    let safe = stream.is_terminal().then(|| stripped(text));
+    stream.write_all(safe.as_deref().unwrap_or(text).as_bytes()).and_then(|()| stream.flush())
+}

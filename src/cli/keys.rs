@@ -1,0 +1,102 @@
+//! `moorage keys`
+
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::process::ExitCode;
+
+use super::client::{Remote, segment};
+use super::{Places, output};
+use crate::api::{KeyView, NewKey};
+use crate::store::KeyLimits;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the keys, with their limits and usage (the default)
+    #[command(alias = "ls")]
+    List,
+    /// Make a key and print it, this once. It has only the limits that are given
+    #[command(alias = "add")]
+    Create(Create),
+    /// Revoke a key, stop its sessions and end their links
+    #[command(alias = "rm")]
+    Revoke {
+        /// The key's name or id
+        key: String,
+    },
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// What to call it
+    name: String,
+    /// The only profiles that it may use, with commas between
+    #[arg(long, alias = "profile", value_delimiter = ',')]
+    profiles: Option<Vec<String>>,
+    /// Its live sessions; beyond that the longest idle one hibernates
+    #[arg(long, value_name = "N")]
+    max_sessions: Option<NonZeroU16>,
+    /// Its requests in any minute
+    #[arg(long, value_name = "N")]
+    requests_per_minute: Option<NonZeroU32>,
+    /// Its input and output tokens in a day of UTC
+    #[arg(long, value_name = "N")]
+    tokens_per_day: Option<NonZeroU64>,
+    /// A directory below which it may name a workspace; may be repeated
+    #[arg(long, value_name = "DIR")]
+    workspace_root: Option<Vec<String>>,
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let (client, json) = (args.remote.client(places)?, args.remote.json);
+    match args.action.unwrap_or(Action::List) {
+        Action::List => {
+            let keys = client.all("/keys", |key: &KeyView| key.id.as_str()).await?;
+            let head = ["NAME", "STATUS", "MODEL CALLS", "TOKENS", "TODAY", "LIMITS"];
+            if json { output::json_list(keys) } else { output::table(head, keys.iter().map(row)) }?;
+        }
+        Action::Create(new) => {
+            let Create { name, profiles, max_sessions, requests_per_minute, tokens_per_day, workspace_root } = new;
+            let workspace_roots = workspace_root;
+            let limits = KeyLimits { profiles, max_sessions, requests_per_minute, tokens_per_day, workspace_roots };
+            let key: KeyView = client.post("/keys", &NewKey { name, limits, unknown: Default::default() }).await?;
+            if json {
+                output::json(&key)?;
+            } else {
+                output::line(&key.key.unwrap_or_default())?;
+                output::note("Keep this key now: the gateway stores only its hash.");
+            }
+        }
+        Action::Revoke { key } => {
+            let key: KeyView = client.delete(&format!("/keys/{}", segment(&key))).await?;
+            if json { output::json(&key) } else { output::line(&format!("Revoked {}.", key.name)) }?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(key: &KeyView) -> [String; 6] {
+    let KeyLimits { profiles, max_sessions, requests_per_minute, tokens_per_day, workspace_roots } = &key.limits;
+    let limits = [
+        profiles.as_ref().map(|names| format!("profiles {}", names.join(","))),
+        max_sessions.map(|count| format!("{count} live")),
+        requests_per_minute.map(|count| format!("{count} requests/min")),
+        tokens_per_day.map(|count| format!("{count} tokens/day")),
+        workspace_roots.as_ref().map(|roots| format!("workspaces in {}", roots.join(","))),
+    ];
+    let limits: Vec<_> = limits.into_iter().flatten().collect();
+    [
+        key.name.clone(),
+        if key.revoked_at.is_some() { "revoked" } else { "active" }.into(),
+        key.usage.model_calls.to_string(),
+        (key.usage.input_tokens + key.usage.output_tokens).to_string(),
+        key.usage.tokens_today.to_string(),
+        if limits.is_empty() { "none".into() } else { limits.join("; ") },
+    ]
+}

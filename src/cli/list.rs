@@ -1,0 +1,56 @@
+//! `moorage list`
+
+use std::process::ExitCode;
+
+use super::client::Remote;
+use super::{Places, output};
+use crate::api::sessions::{Health, SessionView};
+use crate::sandbox::Exit;
+use crate::store::now;
+
+#[derive(clap::Args)]
+#[command(after_help = "Health is `healthy`, `stale` (busy, but silent for long) or `exited`, with the cause.")]
+pub struct Args {
+    /// Leave out the stopped ones
+    #[arg(long)]
+    live: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let sessions = args.remote.client(places)?.sessions(args.live).await?;
+    if args.remote.json {
+        output::json_list(sessions)?;
+    } else {
+        output::table(["NAME", "PROFILE", "MODEL", "STATE", "HEALTH", "UPTIME", "TOKENS"], sessions.iter().map(row))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(session: &SessionView) -> [String; 7] {
+    let health = match (session.health, &session.exit) {
+        (Health::Exited, Some(Exit { signal: Some(signal), .. })) => format!("exited (signal {signal})"),
+        (Health::Exited, Some(Exit { code: Some(code), .. })) => format!("exited (code {code})"),
+        (Health::Exited, Some(Exit { reason, .. })) => format!("exited ({reason:.40})"),
+        (health, _) => output::word(health),
+    };
+    [
+        output::label(session),
+        session.profile.clone(),
+        session.model.clone().unwrap_or_else(|| "-".into()),
+        output::word(session.state),
+        health,
+        session.started_at.map_or_else(|| "-".into(), |since| uptime((now() / 1000 - since).max(0))),
+        session.usage.total().to_string(),
+    ]
+}
+
+fn uptime(seconds: i64) -> String {
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        _ => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}

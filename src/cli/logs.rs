@@ -1,0 +1,89 @@
+//! `moorage logs`
+
+use std::process::ExitCode;
+
+use futures::TryStreamExt;
+
+use super::client::{Remote, code_of};
+use super::{Places, output};
+use crate::failure::Code;
+use crate::link::Logs;
+use crate::printable::one_line;
+use crate::turn::{Event, StopReason};
+
+const RESULT_LINES: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The session's name or id
+    session: String,
+    /// One of its MCP servers, to see what that wrote to stderr
+    #[arg(conflicts_with = "follow")]
+    server: Option<String>,
+    /// How many lines
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    tail: u16,
+    /// Then print what the agent hears, says and does, as it happens; with --json, one event a line
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let client = args.remote.client(places)?;
+    let session = client.session(&args.session).await?;
+    let request = client.request(reqwest::Method::GET, &format!("/sessions/{}/logs?tail={}", session.id, args.tail));
+    let logs: Logs = client.json(request.query(&[("server", args.server)])).await?;
+    if args.remote.json { output::json(&logs) } else { logs.lines.iter().try_for_each(|line| output::line(line)) }?;
+    if !args.follow {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let (mut events, mut in_line) = (client.events(&session).await?, false);
+    while let Some(view) = events.try_next().await? {
+        match &view.event {
+            _ if args.remote.json => output::json(&view)?,
+            Event::Text { text } => {
+                output::text(text)?;
+                in_line = !text.ends_with('\n');
+            }
+            event => {
+                let Some(line) = describe(event) else { continue };
+                output::line(&format!("{}{line}", if std::mem::take(&mut in_line) { "\n" } else { "" }))?;
+            }
+        }
+    }
+    // The stream ends when the session is deleted, or when the gateway goes.
+    match client.session(session.id.as_str()).await {
+        Err(error) if code_of(&error) == Some(Code::SessionNotFound) => Ok(ExitCode::SUCCESS),
+        Err(error) => Err(error),
+        Ok(_) => Err(client.unreachable(anyhow::anyhow!("it ended the stream"))),
+    }
+}
+
+fn describe(event: &Event) -> Option<String> {
+    let short = |text: &str| format!("{:.300}", one_line(text));
+    Some(match event {
+        Event::User { text } => format!("> {}", text.trim_end().replace('\n', "\n> ")),
+        Event::ToolCall { name, input, .. } => format!("[{}] {}", short(name), short(&input.to_string())),
+        Event::ToolResult { text, .. } => {
+            let mut lines: Vec<_> = text.lines().take(RESULT_LINES).map(|line| format!("  {line:.300}")).collect();
+            lines.extend(text.lines().skip(RESULT_LINES).take(1).map(|_| "  …".to_owned()));
+            lines.join("\n")
+        }
+        Event::Approval(approval) => format!("[{} waits for approval {}]", short(&approval.name), approval.id),
+        Event::Decision(decision) => {
+            let by = decision.by.as_ref().map(|by| format!(" by {}", short(by))).unwrap_or_default();
+            format!("[{}{by}]", if decision.allow { "allowed" } else { "denied" })
+        }
+        Event::Retract { .. } => "[the model's stream broke; it starts again]".into(),
+        Event::System { subtype, text } => format!("[{}] {}", short(subtype), short(text)),
+        Event::AgentExit { reason, .. } => format!("[the agent exited: {}]", short(reason)),
+        Event::Result(outcome) => match (&outcome.error, outcome.stop_reason) {
+            (Some(failure), _) => format!("[failed] {failure}"),
+            (None, StopReason::EndTurn) => format!("[done in {:.1}s]", outcome.duration_ms as f64 / 1000.0),
+            (None, reason) => format!("[{}]", output::word(reason)),
+        },
+        _ => return None,
+    })
+}

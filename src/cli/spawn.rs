@@ -1,0 +1,66 @@
+//! `moorage spawn`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+
+use super::client::{Client, Remote};
+use super::{Places, output};
+use crate::api::sessions::{CreateSession, SessionView};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  moorage spawn --profile coder --issue '#42' --workspace . --prompt 'Fix it.'")]
+pub struct Args {
+    /// The session's name [default: a free one from the profile's pool, such as coder-anna]
+    name: Option<String>,
+    #[command(flatten)]
+    agent: Agent,
+    /// A first turn, which runs in the background; `-` reads it from stdin
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The issue that it works on. It is recorded, and the agent is told
+    #[arg(long, value_name = "REF")]
+    issue: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+/// What a new session runs, and where.
+#[derive(clap::Args)]
+pub struct Agent {
+    /// A role (coder, reviewer, scout, qa, coordinator) or another profile [default: the gateway's]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// The model, in place of the profile's
+    #[arg(long, short)]
+    pub model: Option<String>,
+    /// A directory of the gateway's machine to work in, below one of its `workspace_roots`
+    #[arg(long, short, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+impl Agent {
+    pub async fn start(&self, client: &Client, rest: CreateSession) -> anyhow::Result<SessionView> {
+        let absolute = |dir: &PathBuf| {
+            // The gateway may be on another machine, where alone the directory exists.
+            let dir = if dir.is_absolute() { Ok(dir.clone()) } else { dir.canonicalize() };
+            let dir = dir.context("cannot find the workspace")?;
+            dir.to_str().map(str::to_owned).context("the workspace's path is not UTF-8")
+        };
+        let workspace = self.workspace.as_ref().map(absolute).transpose()?;
+        let (profile, model) = (self.profile.clone(), self.model.clone());
+        client.post("/sessions", &CreateSession { profile, model, workspace, auto_name: Some(true), ..rest }).await
+    }
+}
+
+pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    let prompt = match args.prompt {
+        Some(dash) if dash == "-" => Some(super::input::whole().await?),
+        prompt => prompt,
+    };
+    let rest = CreateSession { name: args.name, prompt, issue: args.issue, ..CreateSession::default() };
+    let session = args.agent.start(&args.remote.client(places)?, rest).await?;
+    if args.remote.json { output::json(&session) } else { output::line(&output::label(&session)) }?;
+    Ok(ExitCode::SUCCESS)
+}
