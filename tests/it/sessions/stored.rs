@@ -1,0 +1,121 @@
+//! Data directories of earlier releases open whole.
+//!
+//! `MAKE_FIXTURE=tests/fixtures/data-N.tar.gz cargo test --test it stored` adds one from this build. None is ever
+//! made again or removed.
+
+use std::fs::File;
+use std::path::Path;
+
+use flate2::Compression;
+use serde_json::{Value, json};
+use sqlx::{ConnectOptions, sqlite::SqliteConnectOptions};
+
+use super::{printed, shell};
+use crate::support::{Client, Gateway, Reply, Setup};
+
+/// What the clients of the fixture's gateway knew.
+const CLIENTS: &str = "clients.json";
+
+pub async fn integrity(data_dir: &Path) -> String {
+    let mut connection = SqliteConnectOptions::new().filename(data_dir.join("moorage.db")).connect().await.unwrap();
+    sqlx::query_scalar("PRAGMA integrity_check").fetch_one(&mut connection).await.unwrap()
+}
+
+/// Every session with its turns and events.
+async fn everything(client: &Client) -> Value {
+    let mut all = Vec::new();
+    for session in client.sessions().await {
+        let id = session["id"].as_str().unwrap();
+        let mut stream = client.get(&format!("/sessions/{id}/events?follow=false")).stream().await;
+        while stream.next().await.is_some() {}
+        let events: Vec<_> = stream.seen.iter().map(|frame| frame.json.clone()).collect();
+        all.push(json!({"turns": client.turns(id).await, "events": events, "session": session}));
+    }
+    all.into()
+}
+
+/// A later release may show more, but nothing less and nothing else.
+fn assert_within(old: &Value, new: &Value, path: &str) {
+    match (old, new) {
+        (Value::Object(old), _) => {
+            old.iter().for_each(|(key, old)| assert_within(old, &new[key], &format!("{path}.{key}")))
+        }
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            old.iter().zip(new).for_each(|(old, new)| assert_within(old, new, &format!("{path}[]")));
+        }
+        _ => assert_eq!(old, new, "at {path}"),
+    }
+}
+
+async fn make(archive: &str) {
+    let mut gateway = Gateway::start().await;
+    let key = gateway.new_key("team").await;
+    let (shell, _) = shell(&key, "echo kept > f; echo é").await;
+    gateway.model.push([Reply::bash("echo tool-$((40 + 2)) | tee f"), Reply::says("Made.")]);
+    let mut chat = gateway.conversation("claude-code").field("user", json!("u"));
+    chat.say("one").await;
+    let mut edited = chat.clone();
+    chat.say("two").await;
+    edited.say("edited").await;
+    let response = gateway.post("/v1/responses", json!({"model": "shell", "input": "echo stored > f"})).await.ok().json;
+    for session in gateway.sessions().await {
+        gateway.act(session["id"].as_str().unwrap(), "stop").await;
+    }
+    let clients = json!({"key": key.key, "shell": shell.messages, "chats": [chat.messages, edited.messages],
+        "response": response, "everything": everything(&gateway).await});
+    gateway.terminate();
+    gateway.exited().await;
+    std::fs::write(gateway.data_dir().join(CLIENTS), clients.to_string()).unwrap();
+    let mut tar =
+        tar::Builder::new(flate2::write::GzEncoder::new(File::create_new(archive).unwrap(), Compression::best()));
+    tar.follow_symlinks(false);
+    tar.mode(tar::HeaderMode::Deterministic);
+    tar.append_dir_all("sessions", gateway.data_dir().join("sessions")).unwrap();
+    for file in ["moorage.db", CLIENTS] {
+        tar.append_path_with_name(gateway.data_dir().join(file), file).unwrap();
+    }
+    tar.into_inner().unwrap().finish().unwrap();
+}
+
+async fn open(archive: &Path) {
+    let setup = Setup::new();
+    let data = setup.dir().join("data");
+    tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive).unwrap())).unpack(&data).unwrap();
+    let clients: Value = serde_json::from_slice(&std::fs::read(data.join(CLIENTS)).unwrap()).unwrap();
+    let gateway = setup.start().await;
+    assert_within(&clients["everything"], &everything(&gateway).await, "");
+
+    let mut shell = gateway.with_key(clients["key"].as_str().unwrap()).conversation("shell");
+    shell.messages = clients["shell"].as_array().unwrap().clone();
+    assert_eq!(printed(&shell.say("cat f").await), "kept");
+    for (history, second) in clients["chats"].as_array().unwrap().iter().zip(["two", "edited"]) {
+        let mut chat = gateway.conversation("claude-code").field("user", json!("u"));
+        chat.messages = history.as_array().unwrap().clone();
+        chat.say("three").await;
+        let call = gateway.model.last_call();
+        assert_eq!(call.user_texts(), ["one", second, "three"]);
+        assert_eq!(call.all_tool_results()[0].text.trim(), "tool-42");
+    }
+    let id = clients["response"]["id"].as_str().unwrap();
+    assert_within(&clients["response"], &gateway.get(&format!("/v1/responses/{id}")).await.json, "response");
+    let next =
+        gateway.post("/v1/responses", json!({"model": "shell", "input": "cat f", "previous_response_id": id})).await;
+    assert!(next.ok().body().contains("stored"));
+    assert_eq!(gateway.sessions().await.len(), 4, "every history found its own session");
+}
+
+#[tokio::test]
+async fn each_fixture_opens_whole_and_its_conversations_go_on() {
+    if let Ok(archive) = std::env::var("MAKE_FIXTURE") {
+        make(&archive).await;
+    }
+    let fixtures = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap();
+    let archives: Vec<_> = fixtures
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|it| it == "gz"))
+        .collect();
+    assert!(!archives.is_empty());
+    for archive in archives {
+        open(&archive).await;
+    }
+}
