@@ -37,7 +37,8 @@ async fn after_kill_9_in_a_model_call_the_retry_sees_only_the_second_try() {
     stream.until_text("First try").await;
     gateway.kill();
     gateway.restart().await;
-    assert_eq!(chat.request().retried().await.ok().text(), "Second try.");
+    gateway.wait_for_event(&stream.session(), |frame| frame.event == "result").await;
+    assert_eq!(chat.request().retried().streamed().await.ok().text(), "Second try.");
     assert_eq!(gateway.turns(&stream.session()).await.len(), 1);
 }
 
