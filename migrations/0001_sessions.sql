@@ -11,6 +11,8 @@ CREATE TABLE sessions (
     workspace    TEXT,             -- JSON; set if the user named one
     metadata     TEXT,             -- JSON
     issue        TEXT,
+    environment  TEXT,             -- JSON; set for a session with no agent, in place of its profile's
+    holder       BIGINT,           -- set while a `moorage mcp` holds it, not the gateway: its directory below mcp/
     one_shot     BOOLEAN NOT NULL,
     own_tools    BOOLEAN NOT NULL,
     created_at   BIGINT NOT NULL,
@@ -30,6 +32,7 @@ CREATE TABLE sessions (
     marked       BOOLEAN NOT NULL,
     usage        TEXT NOT NULL,    -- JSON
 
+    servers      TEXT,             -- JSON; the MCP servers and their last lines when the sandbox stopped
     logs         TEXT              -- JSON; the terminal's last lines when the sandbox stopped
 );
 CREATE UNIQUE INDEX sessions_by_name ON sessions (name, key_id) WHERE name IS NOT NULL;

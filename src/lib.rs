@@ -14,6 +14,7 @@ pub mod id;
 pub mod install;
 pub mod link;
 pub mod lock;
+pub mod mcp;
 pub mod metrics;
 pub mod name;
 pub mod printable;

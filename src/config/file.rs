@@ -48,6 +48,12 @@ pub(super) struct Paths<'a> {
     home: Option<String>,
 }
 
+impl Default for Paths<'_> {
+    fn default() -> Self {
+        Self { dir: Path::new("/"), home: None }
+    }
+}
+
 impl Paths<'_> {
     pub(super) fn settle(&self, path: &mut PathBuf) {
         *path = match (path.strip_prefix("~"), &self.home) {

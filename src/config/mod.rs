@@ -1,10 +1,13 @@
 //! Settings and profiles.
 
+mod environment;
 mod file;
+mod network;
 mod profile;
 mod provider;
 mod roles;
 mod sandbox;
+mod servers;
 mod sessions;
 #[cfg(test)]
 mod tests;
@@ -14,9 +17,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+pub use environment::Environment;
+pub use network::{Host, Network};
 pub use profile::{Choice, Profile};
 pub use provider::Provider;
 pub use sandbox::{Agent, Backend, Image, Limits, Mount, Sandbox};
+pub use servers::{Server, Servers};
 pub use sessions::Sessions;
 
 /// The gateway's settings, checked, with the built-in profiles and providers filled in.

@@ -10,7 +10,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::file::{Paths, known};
-use super::{Config, Image, Limits, Mount, Provider};
+use super::{Config, Image, Limits, Mount, Network, Provider, Servers};
 use crate::failure::{Code, Failure};
 use crate::link::{Driver, Transport};
 use crate::name::Name;
@@ -40,6 +40,9 @@ pub struct Profile {
     pub mounts: Vec<Mount>,
     pub env: BTreeMap<String, String>,
     pub limits: Limits,
+    /// Beside those of the image; [`Self::servers`] has both.
+    pub mcp: Servers,
+    pub network: Network,
     /// The names that its sessions get after `PROFILE-`.
     pub names: Vec<String>,
     pub aliases: Vec<String>,
@@ -78,6 +81,8 @@ pub(super) struct Written {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<NonZeroU32>,
+    pub mcp: Servers,
+    pub network: Network,
     pub names: Option<Vec<String>>,
     pub aliases: Vec<String>,
 }
@@ -141,6 +146,7 @@ impl Written {
         }
         let provider = usual_provider.map(|usual| self.provider.as_deref().unwrap_or(usual));
         let image = self.image.as_deref().map(|image| known("image", image, around.images)).transpose()?;
+        self.mcp.and(image.or(around.default_image))?;
         if self.cpus.is_some_and(|cpus| !(cpus.is_finite() && cpus >= 0.01)) {
             return Err("`cpus` must be at least 0.01".into());
         }
@@ -175,6 +181,8 @@ impl Written {
             mounts: self.mounts,
             env: self.env,
             limits: Limits { memory: self.memory, cpus: self.cpus, pids: self.pids.map(NonZeroU32::get) },
+            mcp: self.mcp,
+            network: self.network,
             names,
             aliases: self.aliases,
         })
@@ -182,6 +190,13 @@ impl Written {
 }
 
 impl Profile {
+    /// The built-in `shell`, untouched by any config file.
+    pub(super) fn bare_shell() -> Result<Self, String> {
+        let (providers, images, paths) = (&BTreeMap::new(), &BTreeMap::new(), &Paths::default());
+        let written = Written { agent: Some("shell".into()), ..Written::default() };
+        written.settle(super::Environment::PROFILE, &Around { providers, images, default_image: None, paths })
+    }
+
     /// Fails if its provider has no key.
     pub fn check_key(&self) -> Result<(), Failure> {
         self.provider.as_ref().map_or(Ok(()), |provider| provider.key().map(drop))

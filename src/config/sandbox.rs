@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+use super::Servers;
 
 /// `[sandbox]`
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -32,17 +34,18 @@ pub enum Backend {
 }
 
 /// `[images.X]`: either `name`, or a `dockerfile` or `context` to build. Paths are absolute once loaded.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Image {
     pub name: Option<String>,
     pub dockerfile: Option<PathBuf>,
     pub context: Option<PathBuf>,
     pub build_args: BTreeMap<String, String>,
+    pub mcp: Servers,
 }
 
 /// A path of the host that is shown in the sandbox.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
     pub source: PathBuf,
@@ -52,7 +55,7 @@ pub struct Mount {
 }
 
 /// What a sandbox may use.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     /// In bytes.
     pub memory: Option<u64>,

@@ -32,6 +32,14 @@ fn each_mistake_is_named_with_its_file_and_line() {
         ("\ndefault_profile = 'nope'", "there are: claude-code"),
         ("\ncors_origins = ['example.com']", "not a URL"),
         ("\nlisten = ", "string"),
+        ("[profiles.p]\nnetwork = 'crates.io'", "a list such as [\"crates.io\"]"),
+        ("[profiles.p]\nnetwork = true", "or a list of hosts"),
+        ("[profiles.p]\nmcp.a__b = ['x']", "could clash"),
+        ("[profiles.p]\nmcp.a_ = ['x']", "could clash"),
+        ("[profiles.p]\nmcp.a = []", "needs a command"),
+        ("[profiles.p]\nmcp.a = 'x --y'", "[\"command\", \"argument\"]"),
+        ("[profiles.p]\nmcp.a = { command = 'x', arg = [] }", "unknown field `arg`"),
+        ("images.i = { name = 'i', mcp.a = ['x'] }\nprofiles.p = { image = 'i', mcp.a = ['y'] }", "both have"),
     ] {
         let error = parse(text).unwrap_err().to_string();
         assert!(error.starts_with("/etc/m/config.toml, line 2: ") && error.contains(cause), "{text}: {error}");
@@ -55,6 +63,17 @@ fn a_file_from_windows_with_variables_and_loose_urls_reads_clean() {
     assert_eq!((config.sessions.retain, config.sessions.idle), (None, Duration::from_secs(90)));
     assert_eq!(config.sessions.workspace_roots, [Path::new("/home/u/src"), Path::new("/etc/m/here")]);
     assert_eq!(config.sandbox.socket.unwrap(), Path::new("/run/p.sock"));
+}
+
+#[test]
+fn an_environment_has_the_servers_of_its_image_and_profile_in_either_spelling() {
+    let text = "images.i = { name = 'i', mcp.a = ['x', '-y'] }\nprofiles.p.mcp.b = { command = 'x', args = ['-y'] }";
+    let config = parse(text).unwrap();
+    let stored = serde_json::to_string(&config.environment(Some("p"), Some("i")).unwrap()).unwrap();
+    let servers = serde_json::from_str::<Environment>(&stored).unwrap().into_profile().unwrap().servers();
+    let [(a, first), (b, second)] = servers.iter().collect::<Vec<_>>()[..] else { panic!("{servers:?}") };
+    assert_eq!((a.as_str(), b.as_str(), first), ("a", "b", second));
+    assert!(config.environment(None, None).unwrap().image.is_some(), "the only image is meant");
 }
 
 #[test]

@@ -3,8 +3,10 @@
 mod anthropic;
 mod meter;
 mod model;
+mod network;
 
 pub use model::ModelProxy;
+pub use network::{NetworkProxy, Recorder, Resolver, system_resolver};
 
 /// The client for calls to providers. It follows no redirect, which would carry the key elsewhere.
 pub fn client() -> anyhow::Result<reqwest::Client> {

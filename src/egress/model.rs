@@ -1,6 +1,6 @@
 //! The model proxy: it lets model calls through, and adds the key that the sandbox never has.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::Router;
 use axum::body::Body;
@@ -29,7 +29,8 @@ pub struct ModelProxy {
     pub client: reqwest::Client,
     pub profile: Arc<Profile>,
     pub keys: Keys,
-    pub owner: Caller,
+    /// Unset while a warm sandbox waits for its session.
+    pub owner: Arc<OnceLock<Caller>>,
     pub tasks: TaskTracker,
 }
 
@@ -51,7 +52,9 @@ impl ModelProxy {
             return Err(Failure::new(Code::NotFound, "The gateway lets only model calls through."));
         };
         let key = provider.key()?.expose_secret();
-        self.owner.check_tokens()?;
+        let unowned = || Failure::new(Code::PermissionDenied, "This sandbox belongs to no session yet.");
+        let owner = self.owner.get().ok_or_else(unowned)?;
+        owner.check_tokens()?;
         let too_large = |_| Failure::new(Code::RequestTooLarge, "A model call may have 40 MiB at most.");
         let body = axum::body::to_bytes(body, MAX_CALL_BYTES).await.map_err(too_large)?;
         if !self.profile.provider_tools {
@@ -79,7 +82,7 @@ impl ModelProxy {
         }
         let streamed =
             headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-        let (keys, owner, tasks) = (self.keys.clone(), self.owner.clone(), self.tasks.clone());
+        let (keys, owner, tasks) = (self.keys.clone(), owner.clone(), self.tasks.clone());
         let meter = Meter::new(move |usage| drop(tasks.spawn(keys.count(&owner, usage))));
         Ok((status, headers, meter.watch(body, streamed)).into_response())
     }

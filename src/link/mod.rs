@@ -19,18 +19,25 @@
 //! | `GET`, `PUT /files/{path}` | bytes | A file of the workspace, or a directory's listing |
 //! | `POST /exec` | [`Exec`] | [`Executed`] |
 //! | `GET`, `PUT /archive/{home,workspace}` | tar | The directory's content, for a fork |
+//! | `/mcp` | MCP's streamable HTTP | The union of the MCP servers. With `Upgrade: mcp`, one message a line instead. |
+//! | `GET /mcp/servers` | | [`Report`], as the query's [`Inquiry`] asks |
 //!
-//! The gateway serves `/model/{*path}`, which is the provider's API without its key.
+//! The gateway serves `/model/{*path}`, which is the provider's API without its key, and `GET /proxy`, which
+//! upgrades to a connection to an HTTP proxy.
 //!
 //! A refusal has a status of 400 or more and a [`Failure`](crate::failure::Failure) as its body, but on `/model`,
 //! where it has the provider's shape.
 
 mod files;
 mod mux;
+mod servers;
+mod upgrade;
 mod wire;
 
 pub use files::*;
-pub use mux::{Error, Link, Side};
+pub use mux::{Error, Link, MAX_MCP_EXCHANGES, MAX_TUNNELS, Side};
+pub use servers::*;
+pub use upgrade::{ask_for, splice, switch_to};
 pub use wire::*;
 
 /// Where things are inside every sandbox.

@@ -5,7 +5,8 @@ use std::task::Poll;
 
 use axum::Router;
 use axum::body::Body;
-use axum::http::{HeaderValue, Method, Request, Response, header};
+use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use serde::Serialize;
@@ -18,8 +19,12 @@ use tokio_util::sync::CancellationToken;
 use crate::failure::Failure;
 
 /// yamux drops the whole connection beyond this, so each side opens fewer than half and queues the rest.
-const MAX_STREAMS: usize = 256;
+const MAX_STREAMS: usize = 512;
 const MAX_OUTBOUND: usize = 100;
+/// An exchange that has been upgraded no longer counts as outbound, so those who make many keep a count of their own.
+pub const MAX_TUNNELS: usize = 128;
+/// Fewer than may be outbound, so that outside clients cannot hold up a turn.
+pub const MAX_MCP_EXCHANGES: usize = 64;
 /// The largest answer that is read whole. `exec` gives 2 MiB, which JSON can make six times as long.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
@@ -86,6 +91,15 @@ impl Link {
         let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, "application/json");
         let response = self.send(request.body(body).map_err(garbled)?).await?;
         if response.status().is_success() { Ok(response) } else { Err(Error::Refused(read_json(response).await?)) }
+    }
+
+    /// Opens a plain byte stream to a route that grants `protocol`.
+    pub async fn upgrade(&self, protocol: &'static str, path: &'static str) -> Result<TokioIo<Upgraded>, Error> {
+        let response = self.send(super::ask_for(protocol, path)).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(Error::Refused(read_json(response).await?));
+        }
+        Ok(TokioIo::new(hyper::upgrade::on(response).await.map_err(|_| Error::Down)?))
     }
 
     /// Sends JSON and reads JSON. `()` stands for no body on either side.
@@ -169,7 +183,6 @@ async fn serve(stream: yamux::Stream, router: Router) {
 #[cfg(test)]
 mod tests {
     use axum::Json;
-    use axum::http::StatusCode;
     use axum::routing::post;
 
     use super::*;

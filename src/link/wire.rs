@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::config::Servers;
 use crate::id::TurnId;
 use crate::turn::{Event, Message, Settings};
 
@@ -56,6 +57,30 @@ pub struct Agent {
     /// The model and system text of turns that are typed at the terminal before any has been ordered.
     #[serde(default)]
     pub settings: Settings,
+    /// The MCP servers. They start at once, and only the first [`Agent`] that a runner gets decides which.
+    #[serde(default)]
+    pub mcp: Servers,
+    /// Whether the sandbox's programs are pointed at the gateway's proxy.
+    #[serde(default)]
+    pub proxy: bool,
+}
+
+impl Agent {
+    /// A shell with nothing set. It starts only if it is given a turn.
+    pub fn shell() -> Self {
+        Self {
+            driver: Driver::Shell,
+            program: None,
+            allow_tools: None,
+            deny_tools: Vec::new(),
+            env: BTreeMap::new(),
+            approval_ms: None,
+            transport: Transport::default(),
+            settings: Settings::default(),
+            mcp: Servers::default(),
+            proxy: false,
+        }
+    }
 }
 
 /// How the runner talks to Claude Code.

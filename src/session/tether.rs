@@ -1,11 +1,11 @@
 //! The task that holds one sandbox: it starts it, keeps the link up, reads the journal, and stops it in the end.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::Method;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
@@ -14,11 +14,11 @@ use tokio_util::sync::CancellationToken;
 use super::Sessions;
 use crate::access::Caller;
 use crate::config::Profile;
-use crate::egress::ModelProxy;
+use crate::egress::{ModelProxy, NetworkProxy, Recorder, system_resolver};
 use crate::failure::Failure;
 use crate::id::TurnId;
 use crate::install::{self, Installed};
-use crate::link::{self, Driver, Entry, Hello, Link, Side};
+use crate::link::{self, Driver, Entry, Hello, Inquiry, Link, Report, Side};
 use crate::sandbox::{Exit, Sandbox, Spec, Workspace};
 use crate::store::{SessionRecord, millis};
 use crate::turn::{Event, Settings};
@@ -43,7 +43,7 @@ pub struct Tether {
     pub sessions: Sessions,
     pub session: SessionRecord,
     pub profile: Arc<Profile>,
-    pub owner: Caller,
+    pub owner: Arc<OnceLock<Caller>>,
     pub signals: mpsc::Sender<Signal>,
     pub stop: CancellationToken,
 }
@@ -54,9 +54,12 @@ fn because(cause: impl std::fmt::Display) -> Exit {
 
 impl Tether {
     pub async fn run(self, adopted: Option<Arc<dyn Sandbox>>) {
-        let mut sandbox = adopted;
-        if let Some(exit) = self.hold(&mut sandbox).await.unwrap_or_else(|error| Some(because(error))) {
+        let (mut sandbox, mut last_link) = (adopted, None);
+        if let Some(exit) = self.hold(&mut sandbox, &mut last_link).await.unwrap_or_else(|error| Some(because(error))) {
             self.stop.run_until_cancelled(self.signals.send(Signal::Gone(exit))).await;
+        }
+        if let Some(link) = last_link.filter(|_| !self.profile.servers().is_empty()) {
+            self.keep_server_logs(&link).await;
         }
         if let Some(sandbox) = sandbox
             && let Err(error) = sandbox.stop().await
@@ -65,8 +68,20 @@ impl Tether {
         }
     }
 
+    async fn keep_server_logs(&self, link: &Link) {
+        let path = Inquiry::ALL.path();
+        let report = tokio::time::timeout(Duration::from_secs(1), link.call::<Report>(Method::GET, &path, &()));
+        if let Ok(Ok(report)) = report.await {
+            let _ = self.sessions.store.save_servers(&self.session.id, &report).await;
+        }
+    }
+
     /// Ends with the sandbox's exit, or with none when told to stop.
-    async fn hold(&self, sandbox: &mut Option<Arc<dyn Sandbox>>) -> anyhow::Result<Option<Exit>> {
+    async fn hold(
+        &self,
+        sandbox: &mut Option<Arc<dyn Sandbox>>,
+        last_link: &mut Option<Link>,
+    ) -> anyhow::Result<Option<Exit>> {
         let Some(installed) = self.stop.run_until_cancelled(self.install()).await.transpose()? else { return Ok(None) };
         let sandbox = match sandbox {
             Some(adopted) => adopted,
@@ -82,8 +97,10 @@ impl Tether {
             approval_ms: self.profile.approval_timeout.map(|time| millis(time).unsigned_abs()),
             transport: self.profile.transport,
             settings: super::profile::settings(&self.session, &self.profile, None, &Settings::default()),
+            mcp: if self.session.own_tools { self.profile.servers() } else { Default::default() },
+            proxy: true,
         };
-        self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent)).await.transpose()
+        self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent, last_link)).await.transpose()
     }
 
     async fn install(&self) -> anyhow::Result<Option<Installed>> {
@@ -108,7 +125,21 @@ impl Tether {
         }
     }
 
-    async fn keep_linked(&self, sandbox: &dyn Sandbox, agent: &link::Agent) -> anyhow::Result<Exit> {
+    fn network_proxy(&self) -> NetworkProxy {
+        let signals = self.signals.clone();
+        let record: Recorder = Box::new(move |event| {
+            let signals = signals.clone();
+            async move { drop(signals.send(Signal::Note(event)).await) }.boxed()
+        });
+        NetworkProxy::new(self.profile.network.clone(), system_resolver(), record)
+    }
+
+    async fn keep_linked(
+        &self,
+        sandbox: &dyn Sandbox,
+        agent: &link::Agent,
+        last_link: &mut Option<Link>,
+    ) -> anyhow::Result<Exit> {
         let proxy = ModelProxy {
             client: self.sessions.client.clone(),
             profile: self.profile.clone(),
@@ -116,7 +147,7 @@ impl Tether {
             owner: self.owner.clone(),
             tasks: self.sessions.tasks.clone(),
         };
-        let router = proxy.router();
+        let router = proxy.router().merge(self.network_proxy().router());
         let mut read = self.session.status.journal.unsigned_abs();
         loop {
             let connect = async {
@@ -133,11 +164,11 @@ impl Tether {
             };
             let Ok(connected) = connected else { return Ok(because("its runner did not answer within a minute")) };
             let ended = match connected? {
-                Ok((link, hello)) => self.read_journal(link, hello, &mut read).await,
+                Ok((link, hello)) => self.read_journal(last_link.insert(link).clone(), hello, &mut read).await,
                 Err(error) => Err(error),
             };
             match ended {
-                Ok(()) | Err(link::Error::Down) => {}
+                Ok(()) | Err(link::Error::Down) => *last_link = None,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -160,6 +191,9 @@ impl Tether {
                 serde_json::from_str(&line).map_err(|_| link::Error::Garbled("a broken entry".into()))?;
             if entry.number != *read + 1 {
                 return Err(link::Error::Garbled(format!("entry {} came after entry {read}", entry.number)));
+            }
+            if let Event::Connection { .. } = entry.event {
+                return Err(link::Error::Garbled("an event that only the gateway may record".into()));
             }
             *read = entry.number;
             send(Signal::Entry(entry, line.len())).await?;

@@ -7,8 +7,10 @@ use sqlx::{FromRow, QueryBuilder};
 use utoipa::ToSchema;
 
 use super::{Result, Store, now, taken};
+use crate::config::Environment;
 use crate::failure::{Code, Failure};
 use crate::id::{KeyId, SessionId, TurnId};
+use crate::link::Report;
 use crate::name::Name;
 use crate::sandbox::{Exit, Workspace};
 use crate::turn::Usage;
@@ -40,6 +42,11 @@ pub struct SessionRecord {
     #[sqlx(json(nullable))]
     pub metadata: Option<Value>,
     pub issue: Option<String>,
+    /// What a session with no agent is made of, in place of what its profile says.
+    #[sqlx(json(nullable))]
+    pub environment: Option<Environment>,
+    /// Set while a `moorage mcp` holds it, and not the gateway: the number of that command's directory.
+    pub holder: Option<u32>,
     pub one_shot: bool,
     pub own_tools: bool,
     pub created_at: i64,
@@ -94,6 +101,8 @@ impl SessionRecord {
             workspace: None,
             metadata: None,
             issue: None,
+            environment: None,
+            holder: None,
             one_shot: false,
             own_tools: true,
             created_at,
@@ -112,8 +121,10 @@ impl Store {
         let status = &session.status;
         let inserted = sqlx::query(
             "INSERT INTO sessions (id, key_id, name, profile, pinned_model, parent_id, workspace, metadata, issue,
-                 one_shot, own_tools, created_at, used_at, state, model, touched, marked, turns, events, journal, usage)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, 'stopped', $13, $14, $15, 0, 0, 0, '{}')",
+                 one_shot, own_tools, created_at, used_at, state, model, touched, marked, turns, events, journal, usage,
+                 environment, holder)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, 'stopped', $13, $14, $15, 0, 0, 0, '{}',
+                 $16, $17)",
         )
         .bind(&session.id)
         .bind(&session.key_id)
@@ -130,6 +141,8 @@ impl Store {
         .bind(&status.model)
         .bind(status.touched)
         .bind(status.marked)
+        .bind(session.environment.as_ref().map(Json))
+        .bind(session.holder)
         .execute(&self.writer)
         .await;
         if taken(inserted)? {
@@ -169,7 +182,7 @@ impl Store {
 
     /// The sessions that an earlier gateway left with something to do.
     pub async fn unsettled_sessions(&self) -> Result<Vec<SessionId>> {
-        let sql = "SELECT id FROM sessions INDEXED BY sessions_live WHERE state <> 'stopped'
+        let sql = "SELECT id FROM sessions INDEXED BY sessions_live WHERE state <> 'stopped' AND holder IS NULL
                    UNION SELECT id FROM sessions INDEXED BY sessions_one_shot WHERE one_shot";
         Ok(sqlx::query_scalar(sql).fetch_all(&self.readers).await?)
     }
@@ -184,6 +197,27 @@ impl Store {
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(id).execute(&self.writer).await?;
         sqlx::query("PRAGMA incremental_vacuum(4096)").execute(&self.writer).await?;
         Ok(())
+    }
+
+    /// Hands a session that a `moorage mcp` held over to the gateway, stopped.
+    pub async fn release_session(&self, id: &SessionId, exit: &Exit) -> Result<()> {
+        let sql = "UPDATE sessions SET holder = NULL, state = 'stopped', exit = $2, used_at = $3
+                   WHERE id = $1 AND holder IS NOT NULL";
+        sqlx::query(sql).bind(id).bind(Json(exit)).bind(now()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn save_servers(&self, id: &SessionId, report: &Report) -> Result<()> {
+        let query = sqlx::query("UPDATE sessions SET servers = $2 WHERE id = $1");
+        query.bind(id).bind(Json(report)).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// The MCP servers as they were when the session's last sandbox stopped.
+    pub async fn servers(&self, id: &SessionId) -> Result<Report> {
+        let query = sqlx::query_scalar("SELECT servers FROM sessions WHERE id = $1 AND servers IS NOT NULL");
+        let report: Option<Json<Report>> = query.bind(id).fetch_optional(&self.readers).await?;
+        Ok(Report { running: false, ..report.unwrap_or_default().0 })
     }
 
     pub async fn save_logs(&self, id: &SessionId, lines: &[String]) -> Result<()> {

@@ -32,6 +32,8 @@ pub enum Event {
     System { subtype: String, text: String },
     /// The agent's process ended though nobody had asked it to. The next turn starts it again.
     AgentExit { code: Option<i32>, signal: Option<i32>, reason: String },
+    /// A program in the sandbox asked the gateway for a connection. `reason` says why it got none.
+    Connection { host: String, port: u16, allowed: bool, address: Option<String>, reason: Option<String> },
     /// What one model call used.
     Usage(Usage),
     /// The last event of a turn.

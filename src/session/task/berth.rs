@@ -140,7 +140,7 @@ impl Task {
             sessions: self.sessions.clone(),
             session: self.ledger.session.clone(),
             profile,
-            owner: self.owner.clone(),
+            owner: Arc::new(self.owner.clone().into()),
             signals: sender.clone(),
             stop: stop.clone(),
         };

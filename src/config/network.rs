@@ -1,0 +1,230 @@
+//! A profile's `network`: the hosts that its sandboxes may reach.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Written")]
+pub enum Network {
+    #[default]
+    None,
+    /// Every public host.
+    Audit,
+    Only(Vec<Rule>),
+}
+
+/// One entry of the list.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    hosts: Hosts,
+    /// None stands for every port.
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Hosts {
+    Public,
+    Name(String),
+    /// The names that end in this, which starts with a dot.
+    Below(String),
+    Addresses(Range),
+}
+
+/// The addresses that differ from `first` in its last `free` bits only.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Range {
+    first: IpAddr,
+    free: u32,
+}
+
+impl Range {
+    fn parse(text: &str) -> Option<Self> {
+        let (first, fixed) = text.split_once('/')?;
+        let first = first.parse().ok()?;
+        Some(Self { first, free: bits(first).0.checked_sub(fixed.parse().ok()?)? })
+    }
+
+    fn contains(self, address: IpAddr) -> bool {
+        let ((width, first), (own_width, own)) = (bits(self.first), bits(address));
+        width == own_width && (first ^ own).unbounded_shr(self.free) == 0
+    }
+}
+
+fn bits(address: IpAddr) -> (u32, u128) {
+    match address {
+        IpAddr::V4(address) => (32, address.to_bits().into()),
+        IpAddr::V6(address) => (128, address.to_bits()),
+    }
+}
+
+/// A host in the one spelling by which it is compared and recorded.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Host {
+    Name(String),
+    Address(IpAddr),
+}
+
+impl Host {
+    /// Reads it as a URL's host, so `0x7f.1` is an address here just as it would be to the resolver.
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Some(address) = text.strip_prefix('[') {
+            return Some(Self::Address(address.strip_suffix(']')?.parse::<Ipv6Addr>().ok()?.to_canonical()));
+        }
+        let mut url = Url::parse("http://host").ok().filter(|_| !text.contains(':'))?;
+        url.set_host(Some(text)).ok()?;
+        let name = url.host_str().map(|name| name.strip_suffix('.').unwrap_or(name))?;
+        let is_label = |label: &str| {
+            !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        match name.parse() {
+            Ok(address) => Some(Self::Address(address)),
+            Err(_) => (name.len() <= 253 && name.split('.').all(is_label)).then(|| Self::Name(name.to_owned())),
+        }
+    }
+}
+
+impl Network {
+    /// Whether the host may be looked up at all.
+    pub fn admits(&self, host: &Host, port: u16) -> bool {
+        *self == Self::Audit
+            || self.rules(port).any(|hosts| match (hosts, host) {
+                (Hosts::Public, _) => true,
+                (Hosts::Name(listed), Host::Name(name)) => listed == name,
+                (Hosts::Below(suffix), Host::Name(name)) => name.ends_with(suffix),
+                (Hosts::Addresses(listed), Host::Address(address)) => listed.contains(*address),
+                _ => false,
+            })
+    }
+
+    pub fn lists(&self, address: IpAddr, port: u16) -> bool {
+        self.rules(port).any(|hosts| matches!(hosts, Hosts::Addresses(listed) if listed.contains(address)))
+    }
+
+    fn rules(&self, port: u16) -> impl Iterator<Item = &Hosts> {
+        let rules = if let Self::Only(rules) = self { &rules[..] } else { &[] };
+        rules.iter().filter(move |rule| rule.port.is_none_or(|own| own == port)).map(|rule| &rule.hosts)
+    }
+
+    /// The list as it would be written, if it is one.
+    pub fn listing(&self) -> Option<String> {
+        let Self::Only(rules) = self else { return None };
+        Some(rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl Rule {
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim().trim_end_matches('/');
+        let text = text.split_once("://").map_or(text, |(_, rest)| rest);
+        if let Some(addresses) = Range::parse(text) {
+            return Some(Self { hosts: Hosts::Addresses(addresses), port: None });
+        }
+        let text = text.parse::<Ipv6Addr>().map_or_else(|_| text.to_owned(), |address| format!("[{address}]"));
+        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+            Some((host, port)) => (host, Some(port.parse().ok()?)),
+            None => (text.as_str(), None),
+        };
+        let hosts = match host.strip_prefix("*.") {
+            _ if host == "*" => Hosts::Public,
+            Some(domain) => match Host::parse(domain)? {
+                Host::Name(name) => Hosts::Below(format!(".{name}")),
+                Host::Address(_) => return None,
+            },
+            None => match Host::parse(host)? {
+                Host::Name(name) => Hosts::Name(name),
+                Host::Address(address) => Hosts::Addresses(Range { first: address, free: 0 }),
+            },
+        };
+        Some(Self { hosts, port })
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
+            Self::Address(address) => write!(f, "{address}"),
+        }
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.hosts {
+            Hosts::Public => f.write_str("*"),
+            Hosts::Name(name) => f.write_str(name),
+            Hosts::Below(suffix) => write!(f, "*{suffix}"),
+            Hosts::Addresses(Range { first, free: 0 }) => Host::Address(*first).fmt(f),
+            Hosts::Addresses(Range { first, free }) => write!(f, "{first}/{}", bits(*first).0 - free),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = r#"`network` is "none", "audit" or a list of hosts"#)]
+enum Written {
+    Word(String),
+    List(Vec<String>),
+}
+
+impl TryFrom<Written> for Network {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        let rule = |text: &String| {
+            Rule::parse(text).ok_or_else(|| {
+                format!("{text:?} is not a host; write example.com, *.example.com, example.com:443 or 10.1.0.0/16")
+            })
+        };
+        match written {
+            Written::Word(word) if word.trim().eq_ignore_ascii_case("none") => Ok(Self::None),
+            Written::Word(word) if word.trim().eq_ignore_ascii_case("audit") => Ok(Self::Audit),
+            Written::Word(word) => Err(format!(r#"`network` is "none", "audit" or a list such as [{word:?}]"#)),
+            Written::List(list) if list.is_empty() => Ok(Self::None),
+            Written::List(list) => list.iter().map(rule).collect::<Result<_, _>>().map(Self::Only),
+        }
+    }
+}
+
+impl From<Network> for Written {
+    fn from(network: Network) -> Self {
+        match network {
+            Network::None => Self::Word("none".into()),
+            Network::Audit => Self::Word("audit".into()),
+            Network::Only(rules) => Self::List(rules.iter().map(Rule::to_string).collect()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn hosts_are_read_as_people_write_them_and_written_back_the_same() {
+        let written = json!([" Crates.IO. ", "https://pypi.org/", "*.Bücher.example:443", "fd00::1", "10.1.0.0/16"]);
+        let network: Network = from_value(written).unwrap();
+        let listing = "crates.io, pypi.org, *.xn--bcher-kva.example:443, [fd00::1], 10.1.0.0/16";
+        assert_eq!(network.listing().unwrap(), listing);
+        assert_eq!(from_value::<Network>(json!(network)).unwrap(), network);
+        for bad in ["", "a b", "a.*.b", "*x.org", "a.org/path", "a.org:http", "*.10.0.0.1", "me@a.org"] {
+            assert!(from_value::<Network>(json!([bad])).unwrap_err().to_string().contains("is not a host"), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_covers_what_is_below_a_name_and_a_port_only_itself() {
+        let network: Network = from_value(json!(["*.a.test", "b.test:443", "10.1.0.0/16"])).unwrap();
+        let admits = |host, port| network.admits(&Host::parse(host).unwrap(), port);
+        assert!(admits("x.y.A.test.", 80) && admits("b.test", 443) && admits("[::ffff:10.1.2.3]", 22));
+        assert!(!admits("a.test", 80) && !admits("xa.test", 80) && !admits("x.a.test.c.test", 80));
+        assert!(!admits("b.test", 80) && !admits("x.b.test", 443) && !admits("10.2.0.1", 22));
+    }
+}

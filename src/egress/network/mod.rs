@@ -1,0 +1,148 @@
+//! The proxy through which a sandbox reaches the hosts that its profile allows.
+//!
+//! The runner hands over each connection to its proxy port as it is, so all of the reading and deciding is done here.
+
+mod gate;
+mod ranges;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use futures::future::BoxFuture;
+use gate::Gate;
+pub use gate::{Resolver, system_resolver};
+use hyper::body::Incoming;
+use hyper::ext::ReasonPhrase;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::config::{Host, Network};
+use crate::link;
+use crate::turn::Event;
+
+/// Takes the event of each connection. The connection waits for it, so none goes unrecorded.
+pub type Recorder = Box<dyn Fn(Event) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// One session's way to other hosts.
+pub struct NetworkProxy {
+    gate: Gate,
+    record: Recorder,
+    room: Arc<Semaphore>,
+}
+
+/// Why a request went nowhere, in words for the agent.
+struct Refusal(StatusCode, String);
+
+impl NetworkProxy {
+    pub fn new(network: Network, resolve: Resolver, record: Recorder) -> Self {
+        Self { gate: Gate { network, resolve }, record, room: Arc::new(Semaphore::new(link::MAX_TUNNELS)) }
+    }
+
+    pub fn router(self) -> Router {
+        Router::new().route("/proxy", get(Self::accept)).with_state(Arc::new(self))
+    }
+
+    async fn accept(State(proxy): State<Arc<Self>>, mut request: Request) -> Response {
+        let upgrade = hyper::upgrade::on(&mut request);
+        let Ok(place) = proxy.room.clone().acquire_owned().await.map(Arc::new) else {
+            return StatusCode::SERVICE_UNAVAILABLE.into_response();
+        };
+        let service = hyper::service::service_fn(move |request| {
+            let (proxy, place) = (proxy.clone(), place.clone());
+            async move { Ok::<_, Infallible>(proxy.answer(request, place).await.into_response()) }
+        });
+        tokio::spawn(async move {
+            let mut server = hyper::server::conn::http1::Builder::new();
+            server.auto_date_header(false).preserve_header_case(true);
+            server.serve_connection(upgrade.await?, service).with_upgrades().await
+        });
+        link::switch_to("proxy")
+    }
+
+    async fn answer(
+        &self,
+        mut request: Request<Incoming>,
+        place: Arc<OwnedSemaphorePermit>,
+    ) -> Result<Response, Refusal> {
+        let (host, port) = target(request.method(), request.uri()).ok_or_else(|| {
+            let cause = "this is a proxy: send CONNECT HOST:PORT, or a request with a whole http:// URL";
+            Refusal(StatusCode::BAD_REQUEST, cause.into())
+        })?;
+        let server = self.connect(&host, port).await?;
+        if request.method() == Method::CONNECT {
+            tokio::spawn(tunnel(hyper::upgrade::on(&mut request), server, place));
+            return Ok(Response::default());
+        }
+        let broken = |error| Refusal(StatusCode::BAD_GATEWAY, format!("{host}:{port} gave no answer: {error}"));
+        forward(request, server).await.map_err(broken)
+    }
+
+    async fn connect(&self, host: &Host, port: u16) -> Result<TcpStream, Refusal> {
+        let connected = self.gate.connect(host, port).await;
+        let event = Event::Connection {
+            host: host.to_string(),
+            port,
+            allowed: !matches!(connected, Err(Refusal(StatusCode::FORBIDDEN, _))),
+            address: connected.as_ref().ok().and_then(|stream| Some(stream.peer_addr().ok()?.ip().to_string())),
+            reason: connected.as_ref().err().map(|Refusal(_, cause)| format!("{cause:.400}")),
+        };
+        (self.record)(event).await;
+        connected
+    }
+}
+
+fn target(method: &Method, uri: &Uri) -> Option<(Host, u16)> {
+    let port = match uri.scheme_str() {
+        _ if method == Method::CONNECT => uri.port_u16()?,
+        Some("http") => uri.port_u16().unwrap_or(80),
+        _ => return None,
+    };
+    Some((Host::parse(uri.host()?)?, port))
+}
+
+async fn tunnel(client: OnUpgrade, mut server: TcpStream, _place: Arc<OwnedSemaphorePermit>) {
+    if let Ok(client) = client.await {
+        link::splice(&mut TokioIo::new(client), &mut server).await;
+    }
+}
+
+/// Sends one plain request. Its `Host` is that of the URL, which is the one that was checked.
+async fn forward(mut request: Request<Incoming>, server: TcpStream) -> anyhow::Result<Response> {
+    let uri = request.uri().clone();
+    let authority = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
+    drop_hop_headers(request.headers_mut());
+    request.headers_mut().insert(header::HOST, HeaderValue::from_str(authority)?);
+    *request.uri_mut() = uri.query().map_or(uri.path().into(), |query| format!("{}?{query}", uri.path())).parse()?;
+    let mut client = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) = client.preserve_header_case(true).handshake(TokioIo::new(server)).await?;
+    tokio::spawn(connection);
+    let mut response = sender.send_request(request).await?;
+    drop_hop_headers(response.headers_mut());
+    Ok(response.map(Body::new))
+}
+
+fn drop_hop_headers(headers: &mut HeaderMap) {
+    for name in ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "upgrade"] {
+        headers.remove(name);
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Self(status, cause) = self;
+        let mut response = (status, format!("moorage: {cause}\n")).into_response();
+        // No client shows the body of a refused CONNECT, but many show its status line.
+        if let Ok(phrase) = ReasonPhrase::try_from(format!("moorage: {cause:.400}")) {
+            response.extensions_mut().insert(phrase);
+        }
+        response
+    }
+}

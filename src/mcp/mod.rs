@@ -1,0 +1,18 @@
+//! A session's MCP servers: they run once, in the runner, and are served as one to the agent and to outside clients.
+
+mod hub;
+mod log;
+mod relay;
+mod routes;
+mod server;
+mod union;
+
+pub use hub::Hub;
+pub use relay::{check_origin, relay};
+
+/// What an agent calls the union.
+pub const AGENT_SERVER: &str = "tools";
+/// The `Upgrade` that asks for one message a line, as on standard input and output.
+pub const STREAM: &str = "mcp";
+/// The largest message, either way.
+const MAX_MESSAGE_BYTES: usize = 32 << 20;
