@@ -41,7 +41,7 @@ impl Setup {
         Self { model: Model::start(), data: dir.path().join("data"), dir, env: Vec::new() }.config("")
     }
 
-    /// Lays `toml` over the defaults, key by key: the scripted provider, the cached Claude Code and bubblewrap.
+    /// Lays `toml` over the defaults, key by key: the scripted provider, the cached Claude Code, bubblewrap, nothing warm.
     pub fn config(self, toml: &str) -> Self {
         self.write_config(toml);
         self
@@ -85,6 +85,8 @@ impl Setup {
             api_key = PROVIDER_KEY
             [agents.claude-code]
             path = claude
+            [profiles.claude-code]
+            warm = 0
         };
         overlay(&mut config, toml.parse().unwrap());
         std::fs::write(self.config_file(), config.to_string()).unwrap();

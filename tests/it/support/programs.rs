@@ -13,7 +13,8 @@ pub fn cache() -> PathBuf {
 
 /// Claude Code's program.
 pub fn claude() -> PathBuf {
-    let path = cache().join("data/agents/claude-code/2.1.358/claude");
+    let version = moorage::install::pinned("claude-code").unwrap();
+    let path = cache().join(format!("data/agents/claude-code/{version}/claude"));
     assert!(path.exists(), "Claude Code is not at {}; `make test` installs it", path.display());
     path
 }

@@ -129,7 +129,7 @@ impl ToolParam {
     }
 }
 
-/// MCP fixes the shape of these three keywords, and an agent drops all of a server's tools if one breaks it.
+/// MCP and providers fix the shape of these three keywords, and one tool that breaks it would fail the whole turn.
 fn object_schema(mut schema: Map<String, Value>) -> Option<Value> {
     schema.retain(|_, value| !value.is_null());
     let fits = schema.entry("type").or_insert(json!("object")) == "object"

@@ -158,3 +158,19 @@ async fn count_tokens(State(shared): State<Arc<Shared>>, uri: Uri, headers: Head
         Err(refusal) => *refusal,
     }
 }
+
+#[tokio::test]
+async fn the_model_refuses_what_the_real_api_refuses() {
+    let model = Model::start();
+    let client = super::Client::new(&model.url(), "");
+    let ask =
+        |key, messages| client.post("/v1/messages", json!({"messages": messages})).header("x-api-key", key).unchecked();
+    let hi = json!({"role": "user", "content": "hi"});
+    let call = json!({"role": "assistant", "content": [{"type": "tool_use", "id": "a"}]});
+    let result = json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]});
+    assert_eq!(ask("wrong", json!([hi])).await.status, 401);
+    for messages in [json!([hi, call, hi]), json!([hi, result]), json!([hi, call, result, call, result])] {
+        assert_eq!(ask(PROVIDER_KEY, messages).await.status, 400);
+    }
+    assert_eq!(ask(PROVIDER_KEY, json!([hi, call, result])).await["content"][0]["text"], "You said: hi");
+}
