@@ -111,6 +111,7 @@ async fn each_limit_is_stated_in_its_refusal() {
         (json!({"stop": "x".repeat(1025)}), INVALID, "at most 1024"),
         (json!({"metadata": {"key": "x".repeat(513)}}), INVALID, "up to 512"),
         (schema(json!({"description": "x".repeat(300_000)})), INVALID, "at most 256 KiB"),
+        (schema(json!({"allOf": vec![json!({"pattern": r"\p{L}{100}"}); 1000]})), INVALID, "64 MiB compiled"),
     ])
     .await;
 }

@@ -1,5 +1,6 @@
 //! What the reply's text must be.
 
+use jsonschema::PatternOptions;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -9,6 +10,8 @@ use crate::failure::Failure;
 use crate::turn::Format;
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// What a schema's patterns share once compiled. Twelve bytes of one can take 4 MiB.
+const MAX_PATTERN_BYTES: usize = 64 << 20;
 
 /// A schema is in `json_schema` for Chat Completions, flat for Responses. The reply is validated whatever `strict` says.
 #[derive(Deserialize, ToSchema)]
@@ -74,8 +77,30 @@ fn check(schema: &Value) -> Result<(), String> {
     if schema.to_string().len() > MAX_SCHEMA_BYTES {
         return Err(format!("may have at most {} KiB", MAX_SCHEMA_BYTES >> 10));
     }
-    let compiled = jsonschema::options().offline().build(schema);
-    compiled
-        .map(drop)
-        .map_err(|fault| format!("is not a valid JSON Schema: at #{}: {fault:.500}", fault.instance_path()))
+    // An eighth is still within the default limit, under which the runner compiles the schema.
+    let each = PatternOptions::fancy_regex().size_limit(MAX_PATTERN_BYTES / patterns(schema).max(8));
+    let compiled = jsonschema::options().offline().with_pattern_options(each).build(schema);
+    compiled.map(drop).map_err(|fault| {
+        let mut why = format!(
+            "is not a valid JSON Schema: at #{:.200}: {:.300}",
+            fault.instance_path().as_str(),
+            fault.to_string()
+        );
+        if why.contains("regex") {
+            why +=
+                &format!(", or is too large: all patterns together may take {} MiB compiled", MAX_PATTERN_BYTES >> 20);
+        }
+        why
+    })
+}
+
+fn patterns(schema: &Value) -> usize {
+    match schema {
+        Value::Array(items) => items.iter().map(patterns).sum(),
+        Value::Object(fields) => {
+            let keyed = schema["patternProperties"].as_object().map_or(0, Map::len);
+            usize::from(schema["pattern"].is_string()) + keyed + fields.values().map(patterns).sum::<usize>()
+        }
+        _ => 0,
+    }
 }
