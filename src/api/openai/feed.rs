@@ -4,18 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use futures::FutureExt;
-use serde_json::Value;
 use tokio::task::unconstrained;
 use tokio::time::{Instant, timeout_at};
 
-use crate::api::ApiError;
+use super::progress;
+use crate::api::{ApiError, Linker, Links};
 use crate::failure::{Code, Failure};
 use crate::session::Reply;
 use crate::turn::{Event, Outcome};
-
-const MAX_TOOL_LINE_CHARS: usize = 200;
-/// The argument that says most about a call, in the tools that agents have.
-const TELLING_ARGUMENTS: [&str; 7] = ["command", "file_path", "pattern", "path", "url", "query", "description"];
 
 #[derive(Debug, PartialEq)]
 pub enum Piece {
@@ -35,8 +31,10 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(reply: Reply) -> Self {
-        Self { reply, unsent: Unsent::default() }
+    /// With a `linker`, lines about written files and approvals end in a signed link.
+    pub fn new(reply: Reply, linker: Option<&Linker>) -> Self {
+        let links = linker.map(|linker| linker.for_turn(&reply.session, reply.created_at));
+        Self { reply, unsent: Unsent { links, ..Unsent::default() } }
     }
 
     /// Waits until there is something to send, or for `heartbeat`.
@@ -93,6 +91,7 @@ pub fn broken() -> Box<Outcome> {
 #[derive(Default)]
 struct Unsent {
     pieces: VecDeque<Piece>,
+    links: Option<Links>,
     in_line: bool,
     ended: bool,
     broken: bool,
@@ -103,13 +102,13 @@ impl Unsent {
         match event {
             Some(Event::Text { text }) if !text.is_empty() => self.pieces.push_back(Piece::Text { text, cut: false }),
             Some(Event::Reasoning { text }) if !text.is_empty() => self.reason(text),
-            Some(Event::ToolCall { name, input, .. }) => {
-                let start = if self.in_line { "\n" } else { "" };
-                self.reason(format!("{start}{}\n", tool_line(&name, &input)));
-            }
             Some(Event::Retract { bytes }) => self.retract(bytes),
             Some(Event::Result(outcome)) => self.end(Box::new(outcome)),
-            Some(_) => {}
+            Some(other) => {
+                if let Some(line) = progress::line(&other, self.links.as_ref()) {
+                    self.reason(format!("{}{line}\n", if self.in_line { "\n" } else { "" }));
+                }
+            }
             None => {
                 let failure = Failure::new(Code::ShuttingDown, "The gateway stopped following the turn. Retry.");
                 self.broken = true;
@@ -147,20 +146,8 @@ impl Unsent {
     }
 }
 
-fn tool_line(name: &str, input: &Value) -> String {
-    let detail = TELLING_ARGUMENTS.iter().find_map(|key| input[key].as_str());
-    let detail = detail.map_or_else(|| input.to_string().into(), std::borrow::Cow::Borrowed);
-    let mut chars =
-        [name, ": ", &detail].into_iter().flat_map(str::chars).map(|c| if c.is_control() { ' ' } else { c });
-    let mut line: String = chars.by_ref().take(MAX_TOOL_LINE_CHARS).collect();
-    line.extend(chars.next().map(|_| '…'));
-    line
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn text(text: &str) -> Option<Event> {
@@ -184,12 +171,5 @@ mod tests {
         unsent.pieces.clear();
         unsent.add(Some(Event::Retract { bytes: 1 }));
         assert_eq!(unsent.pieces, [Piece::End(broken())]);
-    }
-
-    #[test]
-    fn a_tool_gets_one_short_line_without_control_characters() {
-        assert_eq!(tool_line("Bash", &json!({"command": "a\n\u{1b}[2Jb"})), "Bash: a  [2Jb");
-        assert_eq!(tool_line("Odd", &json!({"n": 1})), r#"Odd: {"n":1}"#);
-        assert_eq!(tool_line("Read", &json!({"path": "é".repeat(999)})).chars().count(), MAX_TOOL_LINE_CHARS + 1);
     }
 }

@@ -3,6 +3,7 @@
 mod chat;
 mod feed;
 mod models;
+mod progress;
 mod request;
 mod responses;
 mod stamp;

@@ -59,6 +59,15 @@ async fn the_agents_own_tools_are_lines_of_reasoning_and_streamed_or_not_the_rep
 }
 
 #[tokio::test]
+async fn the_line_for_a_written_file_ends_in_a_link_that_needs_no_key() {
+    let gateway = Gateway::start().await;
+    gateway.model.push(Reply::new().tool("Write", json!({"file_path": "/workspace/a b.txt", "content": "tide"})));
+    let reasoning = gateway.chat(one("claude-code", "Write.")).await.reasoning();
+    let path = reasoning.strip_prefix(&format!("Write: /workspace/a b.txt {}", gateway.url)).expect(&reasoning);
+    assert_eq!(gateway.get(path.trim_end()).without_header("authorization").await.body(), "tide");
+}
+
+#[tokio::test]
 async fn stop_reasons_become_finish_reasons() {
     let gateway = Gateway::start().await;
     let mut chat = gateway.conversation("claude-code");

@@ -8,8 +8,6 @@
 //! assert_eq!(gateway.model.calls()[0].user_text(), "Make a file.");
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod conversation;
 mod frames;
 mod gateway;

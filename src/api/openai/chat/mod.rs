@@ -16,7 +16,7 @@ use super::feed::{Feed, Piece};
 use super::request::{Reading, TurnHeaders, TurnRequest};
 use super::stamp::Stamp;
 use crate::access::Caller;
-use crate::api::{ApiError, AppState, ErrorBody, Payload, parse_json};
+use crate::api::{ApiError, AppState, ErrorBody, Linker, Payload, parse_json};
 use crate::failure::Failure;
 
 /// Run a turn of a chat
@@ -37,23 +37,25 @@ use crate::failure::Failure;
 pub async fn create_chat_completion(
     State(state): State<AppState>,
     caller: Caller,
+    linker: Linker,
     headers: HeaderMap,
     Payload(body): Payload,
 ) -> Result<Response, ApiError> {
     let mut request: TurnRequest = parse_json(&body)?;
     let Reading { ask, mut ignored } = request.read(&state, &caller, &headers, "chat", &body).await?;
-    drop(body);
     let of_responses = [("store", request.store), ("background", request.background)];
     ignored.extend(of_responses.into_iter().filter(|(_, value)| *value == Some(true)).map(|(name, _)| name.into()));
+    let with_usage = request.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
+    let (model, streams) = (ask.model.clone(), request.streams());
 
-    let model = ask.model.clone();
     let reply = state.sessions.ask(&caller, ask).await?;
+    // Large bodies share a budget, and a turn may last an hour.
+    drop((body, request));
     let head = Head { id: format!("chatcmpl-{}", reply.turn.digits()), created: reply.created_at, model };
     let stamp = Stamp::new(&reply.session, &ignored);
-    let mut feed = Feed::new(reply);
-    if request.streams() {
+    let mut feed = Feed::new(reply, Some(&linker));
+    if streams {
         let heartbeat = state.config.sessions.heartbeat;
-        let with_usage = request.stream_options.is_some_and(|options| options.include_usage == Some(true));
         feed.ready(heartbeat).await;
         Ok(stamp.stream(chunks(feed.or_status()?, head, heartbeat, with_usage)))
     } else {

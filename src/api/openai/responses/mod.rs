@@ -23,7 +23,7 @@ use super::feed::Feed;
 use super::request::{Reading, TurnHeaders, TurnRequest};
 use super::stamp::Stamp;
 use crate::access::Caller;
-use crate::api::{ApiError, AppState, ErrorBody, Path, Payload, Query, parse_json};
+use crate::api::{ApiError, AppState, ErrorBody, Linker, Path, Payload, Query, parse_json};
 use crate::failure::Failure;
 use crate::session::{Attendance, Target};
 
@@ -61,15 +61,15 @@ pub struct DeletedResponse {
 pub async fn create_response(
     State(state): State<AppState>,
     caller: Caller,
+    linker: Linker,
     headers: HeaderMap,
     Payload(body): Payload,
 ) -> Result<Response, ApiError> {
     let mut request: TurnRequest = parse_json(&body)?;
     let Reading { mut ask, ignored } = request.read(&state, &caller, &headers, "responses", &body).await?;
-    drop(body);
     let store = request.store != Some(false) && !matches!(ask.target, Target::OneShot { .. });
     let echo = Echo::new(&request, &ask, store);
-    let background = echo.background;
+    let (streams, background) = (request.streams(), echo.background);
     if background && !store {
         let message = "A background response must be stored. Leave out `store: false` and `X-Session-Id: none`.";
         return Err(Failure::invalid("background", message).into());
@@ -78,11 +78,13 @@ pub async fn create_response(
     ask.envelope = store.then(|| json!(echo));
 
     let reply = state.sessions.ask(&caller, ask).await?;
+    // Large bodies share a budget, and a turn may last an hour.
+    drop((body, request));
     let draft = Draft::new(&reply.turn, reply.created_at, echo);
     let stamp = Stamp::new(&reply.session, &ignored);
     let heartbeat = state.config.sessions.heartbeat;
-    let mut feed = Feed::new(reply);
-    Ok(match (request.streams(), background) {
+    let mut feed = Feed::new(reply, Some(&linker));
+    Ok(match (streams, background) {
         // The client needs the id at once, to come back for the rest.
         (true, true) => stamp.stream(draft.stream(feed, 0, heartbeat)),
         (false, true) => {
@@ -112,20 +114,21 @@ pub async fn create_response(
 pub async fn get_response(
     State(state): State<AppState>,
     caller: Caller,
+    linker: Linker,
     Path(id): Path<String>,
     Query(retrieval): Query<Retrieval>,
 ) -> Result<Response, ApiError> {
     let stored = Stored::find(&state, &caller, &id).await?;
     let stamp = Stamp::new(&stored.session, &[]);
     if retrieval.stream != Some(true) {
-        return Ok(stamp.whole(Json(stored.whole().await?)));
+        return Ok(stamp.whole(Json(stored.whole(Some(&linker)).await?)));
     }
     if retrieval.starting_after.is_some() && !stored.is_background() {
         let message = "Only the stream of a response that was created with `background: true` can be resumed.";
         return Err(Failure::invalid("starting_after", message).into());
     }
     let first = retrieval.starting_after.map_or(0, |last| u64::from(last) + 1);
-    let feed = stored.feed().await?;
+    let feed = stored.feed(Some(&linker)).await?;
     Ok(stamp.stream(stored.draft.stream(feed, first, state.config.sessions.heartbeat)))
 }
 
@@ -158,6 +161,7 @@ pub async fn delete_response(
 pub async fn cancel_response(
     State(state): State<AppState>,
     caller: Caller,
+    linker: Linker,
     Path(id): Path<String>,
 ) -> Result<Json<ResponseObject>, ApiError> {
     let stored = Stored::find(&state, &caller, &id).await?;
@@ -166,5 +170,5 @@ pub async fn cancel_response(
         return Err(Failure::invalid("id", message).into());
     }
     state.sessions.cancel(&caller, &stored.turn).await?;
-    Ok(Json(Stored::find(&state, &caller, &id).await?.whole().await?))
+    Ok(Json(Stored::find(&state, &caller, &id).await?.whole(Some(&linker)).await?))
 }

@@ -8,9 +8,9 @@ use serde_json::json;
 use super::draft::Draft;
 use super::wire::{OutputItem, ResponseObject};
 use crate::access::Caller;
-use crate::api::AppState;
 use crate::api::openai::feed::Feed;
 use crate::api::openai::request::{Item, quote};
+use crate::api::{AppState, Linker};
 use crate::failure::{Code, Failure};
 use crate::id::{SessionId, TurnId};
 
@@ -44,19 +44,19 @@ impl<'a> Stored<'a> {
         self.draft.response.echo.background
     }
 
-    pub async fn feed(&self) -> Result<Feed, Failure> {
-        let mut feed = Feed::new(self.state.sessions.replay(self.caller, &self.turn).await?);
+    pub async fn feed(&self, linker: Option<&Linker>) -> Result<Feed, Failure> {
+        let mut feed = Feed::new(self.state.sessions.replay(self.caller, &self.turn).await?, linker);
         if self.ended {
             feed.complete().await;
         }
         Ok(feed)
     }
 
-    pub async fn whole(self) -> Result<ResponseObject, Failure> {
+    pub async fn whole(self, linker: Option<&Linker>) -> Result<ResponseObject, Failure> {
         if !self.ended {
             return Ok(self.draft.response);
         }
-        let mut feed = self.feed().await?;
+        let mut feed = self.feed(linker).await?;
         Ok(self.draft.whole(&mut feed))
     }
 }
@@ -80,7 +80,7 @@ pub async fn resolve_references(state: &AppState, caller: &Caller, items: &mut [
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let stored = Stored::find(state, caller, new.key()).await.map_err(|f| in_request(f, param()))?;
-                new.insert(stored.whole().await?.output)
+                new.insert(stored.whole(None).await?.output)
             }
         };
         let found = output.iter().find(|item| item.id() == id).ok_or_else(unknown)?;

@@ -1,0 +1,53 @@
+//! The lines of reasoning that say what the agent is doing.
+
+use serde_json::Value;
+
+use crate::api::Links;
+use crate::turn::Event;
+
+const MAX_TOOL_LINE_CHARS: usize = 200;
+/// The argument that says most about a call, in the tools that agents have.
+const TELLING_ARGUMENTS: [&str; 7] = ["command", "file_path", "pattern", "path", "url", "query", "description"];
+
+/// The line for an event that has one, without its line break.
+pub fn line(event: &Event, links: Option<&Links>) -> Option<String> {
+    let (line, url) = match event {
+        Event::ToolCall { name, input, .. } => {
+            (tool_line(name, input), links.and_then(|links| links.written_file(name, input)))
+        }
+        Event::Approval(asked) => {
+            let line = format!("Waiting for approval of {}", tool_line(&asked.name, &asked.input));
+            (line, links.map(|links| links.approval(&asked.id)))
+        }
+        Event::Decision(decision) => (if decision.allow { "Approved" } else { "Denied" }.to_owned(), None),
+        _ => return None,
+    };
+    Some(match url {
+        Some(url) => format!("{line} {url}"),
+        None => line,
+    })
+}
+
+fn tool_line(name: &str, input: &Value) -> String {
+    let detail = TELLING_ARGUMENTS.iter().find_map(|key| input[key].as_str());
+    let detail = detail.map_or_else(|| input.to_string().into(), std::borrow::Cow::Borrowed);
+    let mut chars =
+        [name, ": ", &detail].into_iter().flat_map(str::chars).map(|c| if c.is_control() { ' ' } else { c });
+    let mut line: String = chars.by_ref().take(MAX_TOOL_LINE_CHARS).collect();
+    line.extend(chars.next().map(|_| '…'));
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tool_gets_one_short_line_without_control_characters() {
+        assert_eq!(tool_line("Bash", &json!({"command": "a\n\u{1b}[2Jb"})), "Bash: a  [2Jb");
+        assert_eq!(tool_line("Odd", &json!({"n": 1})), r#"Odd: {"n":1}"#);
+        assert_eq!(tool_line("Read", &json!({"path": "é".repeat(999)})).chars().count(), MAX_TOOL_LINE_CHARS + 1);
+    }
+}
