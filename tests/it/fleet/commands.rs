@@ -1,0 +1,149 @@
+//! The commands that are clients of the API.
+
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use super::person::Person;
+use super::{names, printed, printed_json, refused, spawn, turn};
+use crate::support::{Gateway, eventually, within};
+
+const SHELL: &str = "default_profile = 'shell'\n[profiles.shell]\nnames = ['anna']";
+
+#[tokio::test]
+async fn spawn_finds_a_free_name_and_refuses_a_bad_one_with_the_choices() {
+    let gateway = Gateway::with(SHELL).await;
+    assert_eq!(printed(&gateway, &["spawn"]).await, "shell-anna\n");
+    assert_eq!(printed_json(&gateway, &["spawn"]).await["name"], "shell-anna-2");
+    for (args, cause) in [
+        (&["spawn", "shell-anna"][..], "is taken"),
+        (&["spawn", "none"], "is reserved"),
+        (&["spawn", "a/b"], "letters, digits"),
+        (&["spawn", "--profile", "chef"], "coder, coordinator"),
+        (&["spawn", "--workspace", "."], "workspace_roots"),
+    ] {
+        assert!(refused(&gateway, args, 1).await.contains(cause), "{args:?}");
+    }
+    assert_eq!(gateway.sessions().await.len(), 2);
+}
+
+#[tokio::test]
+async fn list_tells_the_working_from_the_stuck_and_the_dead_and_stop_says_which_it_met() {
+    let gateway = Gateway::with(&format!("{SHELL}\n[sessions]\nstale = '200ms'")).await;
+    printed(&gateway, &["spawn", "well"]).await;
+    for (name, prompt) in [("stuck", "sleep 600"), ("dead", "exit 3"), ("killed", "kill -9 $$")] {
+        printed(&gateway, &["spawn", name, "--prompt", prompt]).await;
+    }
+    for (name, health) in [("stuck", "stale"), ("dead", "exited"), ("killed", "exited")] {
+        eventually(health, async || (gateway.session(name).await["health"] == health).then_some(())).await;
+    }
+    let table = printed(&gateway, &["list"]).await;
+    let rows: Vec<_> = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    assert_eq!(rows[0], "NAME PROFILE MODEL STATE HEALTH UPTIME TOKENS");
+    assert!(
+        rows[1].starts_with("well shell - idle healthy") && rows[2].starts_with("stuck shell - busy stale"),
+        "{table}"
+    );
+    assert!(rows[3].contains("exited (code 3)") && rows[4].contains("exited (signal 9)"), "{table}");
+
+    let stopped = printed(&gateway, &["stop", "stuck", "dead"]).await;
+    assert_eq!(stopped, "Stopped stuck. Its agent was still alive.\nStopped dead. Its agent was not running.\n");
+    let again = printed_json(&gateway, &["stop", "stuck"]).await;
+    assert!(again["was_alive"] == false && again["stopped_by"] == "admin");
+
+    assert_eq!(printed(&gateway, &["clean", "--older-than", "1h"]).await, "");
+    assert_eq!(printed(&gateway, &["clean", "--older-than", "0s", "--keep-named"]).await, "");
+    let planned = printed(&gateway, &["clean", "--older-than", "0s", "--dry-run"]).await;
+    assert_eq!(planned, "Would delete stuck.\nWould delete dead.\n");
+    assert_eq!(printed(&gateway, &["clean", "--older-than", "0s"]).await, "Deleted stuck.\nDeleted dead.\n");
+    assert!(refused(&gateway, &["rm", "nobody", "..", "", "well/stop", "killed"], 4).await.contains("`nobody`"));
+    assert_eq!(names(&gateway.get("/sessions").await), ["well"]);
+}
+
+#[tokio::test]
+async fn logs_gives_the_last_lines_and_follows_without_control_codes() {
+    let gateway = Gateway::start().await;
+    turn(&gateway, "shell", "a", "seq 101 150").await.ok();
+    assert_eq!(printed(&gateway, &["logs", "a"]).await.lines().count(), 20);
+    assert_eq!(printed_json(&gateway, &["logs", "a", "--tail", "3"]).await["lines"].as_array().unwrap().len(), 3);
+    refused(&gateway, &["logs", "a", "--tail", "0"], 2).await;
+
+    let mut follower = gateway.command(&["logs", "a", "--follow"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    let mut read_to = async |wanted: &str| loop {
+        let line = within(wanted, lines.next_line()).await.unwrap().unwrap();
+        assert!(!line.contains(char::is_control), "{line:?}");
+        if line == wanted {
+            break;
+        }
+    };
+    read_to("150").await;
+    turn(&gateway, "shell", "a", "printf '\\033[31mred\\033]0;title\\007\\n' # \x1b[2J").await.ok();
+    read_to("red").await;
+    gateway.delete("/sessions/a").await.ok();
+    assert!(within("logs to end", follower.wait()).await.unwrap().success());
+}
+
+#[tokio::test]
+async fn exec_passes_on_the_exit_code_and_keeps_control_codes_from_a_terminal() {
+    let gateway = Gateway::start().await;
+    spawn(&gateway, "shell", "a").await;
+    let args = ["exec", "a", "--", "sh", "-c", r"printf 'a\033]0;title\007b\n'; echo oops >&2; exit 7"];
+    let piped = gateway.run(&args).await;
+    assert_eq!(
+        (piped.status.code(), &*piped.stdout, &*piped.stderr),
+        (Some(7), &b"a\x1b]0;title\x07b\n"[..], &b"oops\n"[..])
+    );
+    let mut person = Person::runs(&gateway, &args);
+    person.sees("ab\noops").await;
+    assert!(!person.raw.contains(&0x1b));
+    assert_eq!(printed(&gateway, &["exec", "a", "echo", "--json", "-i"]).await, "--json -i\n");
+    assert!(refused(&gateway, &["exec", "a", "seq", "999999"], 1).await.contains("1 MiB"));
+}
+
+#[tokio::test]
+async fn chat_goes_on_with_a_session_from_a_pipe_or_a_terminal() {
+    let gateway = Gateway::with(SHELL).await;
+    let mut piped = gateway.command(&["chat", "a"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    piped.stdin.take().unwrap().write_all(b"WORD=kept\necho one").await.unwrap();
+    assert_eq!(within("chat", piped.wait_with_output()).await.unwrap().stdout, b"one\n");
+    assert_eq!(printed(&gateway, &["chat", "a", "--prompt", "echo $WORD"]).await, "kept\n");
+    assert!(refused(&gateway, &["chat", "a", "-p", "coder", "--prompt", "x"], 1).await.contains("profile shell"));
+
+    let mut person = Person::runs(&gateway, &["chat", "a"]);
+    person.sees("Talking to a").await;
+    person.types("echo $((6 * 7)); sleep 600\r").await;
+    person.sees("42").await;
+    person.types("\x03").await;
+    gateway.wait_for_state("a", "idle").await;
+    person.types("echo $WORD-still\r").await;
+    person.sees("kept-still").await;
+    person.types("\x04").await;
+    assert_eq!(person.exit_code().await, Some(0));
+    assert_eq!(gateway.turns("a").await[2]["status"], "interrupted");
+}
+
+#[tokio::test]
+async fn the_commands_find_the_gateway_or_say_why_not_and_end_quietly_at_a_closed_pipe() {
+    let mut gateway = Gateway::start().await;
+    let run = async |command: &mut tokio::process::Command| within("a command", command.output()).await.unwrap();
+    assert!(run(gateway.command(&["list"]).env("MOORAGE_URL", format!("{}/v1/", gateway.url))).await.status.success());
+    let config = gateway.dir().join("client.toml");
+    std::fs::write(&config, format!("listen = '{}'\n[providers.anthropic]\napi_key = '${{UNSET}}'", gateway.address))
+        .unwrap();
+    assert!(
+        run(gateway.command(&["list"]).env_remove("MOORAGE_URL").env("MOORAGE_CONFIG", config)).await.status.success()
+    );
+    let keyless = run(gateway.command(&["list"]).env_remove("MOORAGE_API_KEY")).await;
+    assert!(String::from_utf8_lossy(&keyless.stderr).contains("Set MOORAGE_API_KEY"));
+
+    assert!(printed(&gateway, &["completions", "bash"]).await.contains("--older-than"));
+    for args in [&["list"][..], &["keys", "--json"], &["completions", "zsh"]] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let child = gateway.command(args).stdout(closed).stderr(Stdio::piped()).spawn().unwrap();
+        let ended = within("a command", child.wait_with_output()).await.unwrap();
+        assert!(matches!(ended.status.code(), Some(0 | 141)) && ended.stderr.is_empty(), "{ended:?}");
+    }
+    gateway.kill();
+    assert!(refused(&gateway, &["list"], 3).await.contains("moorage serve"));
+}

@@ -1,0 +1,125 @@
+//! The agent's live terminal: who may open it, and `moorage attach`.
+
+use futures::{SinkExt, StreamExt};
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::{Error, Message};
+
+use super::person::Person;
+use super::{refused, spawn, string, turn};
+use crate::support::{Client, Gate, Gateway, Reply, within};
+
+async fn ticket(client: &Client) -> String {
+    string(&client.post("/sessions/a/terminal/ticket", json!({})).await.ok()["ticket"])
+}
+
+/// Opens a terminal as a page from `origin` does, or gives the refusal's status.
+async fn open(gateway: &Gateway, session: &str, ticket: &str, origin: &str) -> Result<WebSocketStream<TcpStream>, u16> {
+    let url = format!("ws://{}/sessions/{session}/terminal?ticket={ticket}", gateway.address);
+    let mut request = url.into_client_request().unwrap();
+    request.headers_mut().insert("origin", origin.parse().unwrap());
+    let stream = TcpStream::connect(&gateway.address).await.unwrap();
+    match within("the terminal", tokio_tungstenite::client_async(request, stream)).await {
+        Ok((socket, _)) => Ok(socket),
+        Err(Error::Http(refusal)) => Err(refusal.status().as_u16()),
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// The reason that the gateway gives for closing.
+async fn closed(mut socket: WebSocketStream<TcpStream>) -> String {
+    loop {
+        if let Message::Close(frame) = within("the terminal to close", socket.next()).await.unwrap().unwrap() {
+            return frame.unwrap().reason.to_string();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_ticket_opens_one_terminal_once_from_a_page_that_is_allowed() {
+    let mut gateway = Gateway::with("cors_origins = ['https://app.example']").await;
+    let (owner, own) = (gateway.new_key("owner").await, gateway.url.clone());
+    spawn(&owner, "shell", "a").await;
+    spawn(&owner, "shell", "b").await;
+    for (session, origin, status) in [("a", "https://other.example", 403), ("a", "null", 403), ("b", &own, 401)] {
+        assert_eq!(open(&gateway, session, &ticket(&owner).await, origin).await.err(), Some(status));
+    }
+    assert_eq!(open(&gateway, "a", &owner.key, &own).await.err(), Some(401));
+
+    let once = ticket(&owner).await;
+    let mut socket = open(&gateway, "a", &once, &own).await.unwrap();
+    assert_eq!(open(&gateway, "a", &once, &own).await.err(), Some(401));
+    socket.send("ls\r".into()).await.unwrap();
+    assert!(closed(socket).await.contains("binary"));
+
+    let socket = open(&gateway, "a", &ticket(&owner).await, "https://app.example").await.unwrap();
+    let spare = ticket(&owner).await;
+    gateway.delete("/keys/owner").await.ok();
+    assert!(closed(socket).await.contains("closed"));
+    assert_eq!(open(&gateway, "a", &spare, &own).await.err(), Some(401));
+
+    let socket = open(&gateway, "a", &ticket(&gateway).await, &own).await.unwrap();
+    gateway.terminate();
+    assert!(closed(socket).await.contains("shutting down"));
+    assert!(gateway.exited().await.success());
+}
+
+#[tokio::test]
+async fn attach_passes_keys_and_sizes_and_gives_the_terminal_back() {
+    let gateway = Gateway::start().await;
+    turn(&gateway, "shell", "a", "WORD=kept; echo before-$WORD").await.ok();
+    assert!(refused(&gateway, &["attach", "a"], 1).await.contains("needs a terminal"));
+    let mut person = Person::runs(&gateway, &["attach", "a"]);
+    person.sees("before-kept").await;
+    assert!(person.terminal_is_raw());
+    person
+        .types("echo $WORD $(stty size); until [ \"$(stty size)\" = '30 100' ]; do sleep 0.05; done; echo now-$WORD\r")
+        .await;
+    person.sees("kept 40 120").await;
+    person.resizes(30, 100);
+    person.sees("now-kept").await;
+    person.types("\x1d").await;
+    person.sees("Detached from a.").await;
+    assert_eq!(person.exit_code().await, Some(0));
+    assert!(!person.terminal_is_raw());
+
+    let mut person = Person::runs(&gateway, &["attach", "a", "--detach-key", "ctrl-q"]);
+    person.sees("now-kept").await;
+    gateway.act("a", "stop").await;
+    person.sees("The terminal has closed.").await;
+    assert!(!person.terminal_is_raw());
+}
+
+#[tokio::test]
+async fn a_typed_turn_is_recorded_and_never_interleaved_with_one_from_the_api() {
+    let gateway = Gateway::start().await;
+    let (typed, ordered) = (Gate::new(), Gate::new());
+    gateway.model.push([Reply::says("First."), Reply::new().wait(&typed).text("Second.")]);
+    gateway.model.push(Reply::new().wait(&ordered).text("Third."));
+    turn(&gateway, "claude-code", "a", "one").await.ok();
+    let mut person = Person::runs(&gateway, &["attach", "a"]);
+    person.sees("First.").await;
+    person.types("two by hand").await;
+    person.sees("two by hand").await;
+    person.types("\r").await;
+    typed.reached().await;
+    gateway.wait_for_state("a", "busy").await;
+    turn(&gateway, "claude-code", "a", "refused").await.fails(409, "session_busy");
+    typed.open();
+    person.sees("Second.").await;
+    gateway.wait_for_state("a", "idle").await;
+
+    let third = tokio::spawn(turn(&gateway, "claude-code", "a", "three").send());
+    ordered.reached().await;
+    person.types("meddling\x1d").await;
+    person.sees("Detached from a.").await;
+    ordered.open();
+    assert_eq!(third.await.unwrap().text(), "Third.");
+    turn(&gateway, "claude-code", "a", "four").await.ok();
+
+    assert_eq!(gateway.model.last_call().user_texts(), ["one", "two by hand", "three", "four"]);
+    let second = &gateway.turns("a").await[1];
+    assert!(second["input"][0]["parts"][0]["text"] == "two by hand" && second["output"] == "Second.", "{second}");
+}
