@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Places;
+use super::serve::ADDRESS_FILE;
 use crate::access::read_admin_key;
 use crate::api::sessions::{EventView, SessionView};
 use crate::api::{ErrorBody, List};
@@ -23,7 +24,7 @@ pub struct Remote {
     /// Print JSON
     #[arg(long, global = true, display_order = 100)]
     pub json: bool,
-    /// The gateway's address [default: `listen` in the config file]
+    /// The gateway's address [default: that of the data directory's gateway]
     #[arg(long, global = true, env = "MOORAGE_URL", hide_env_values = true, display_order = 101)]
     url: Option<String>,
 }
@@ -64,12 +65,17 @@ pub fn code_of(error: &anyhow::Error) -> Option<Code> {
 }
 
 impl Remote {
+    /// The address that was given, or else that of the gateway that has the data directory.
+    pub fn known_address(&self, places: &Places) -> Option<String> {
+        let running = places.data_dir().ok().and_then(|dir| std::fs::read_to_string(dir.join(ADDRESS_FILE)).ok());
+        [self.url.clone(), running, std::env::var("MOORAGE_LISTEN").ok()]
+            .into_iter()
+            .flatten()
+            .find(|it| !it.trim().is_empty())
+    }
+
     pub fn client(&self, places: &Places) -> anyhow::Result<Client> {
-        let given = self.url.clone().into_iter().chain(std::env::var("MOORAGE_LISTEN"));
-        let address = match given.into_iter().find(|address| !address.trim().is_empty()) {
-            Some(address) => address,
-            None => crate::config::listen(places.config.as_deref())?,
-        };
+        let address = self.known_address(places).map_or_else(|| crate::config::listen(places.config.as_deref()), Ok)?;
         let url = base_url(&address).with_context(|| format!("{address:?} is not a gateway's address"))?;
         let mut http = reqwest::Client::builder()
             .http1_only()

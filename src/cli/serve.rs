@@ -25,6 +25,9 @@ use crate::store::Store;
 /// How long the last replies get to reach their clients.
 const LAST_WRITES: Duration = Duration::from_secs(2);
 
+/// In the data directory while a gateway listens, so that commands find it on any port.
+pub const ADDRESS_FILE: &str = "address";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The address to listen on; port 0 picks one [default: 127.0.0.1:8420]
@@ -53,12 +56,16 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let server =
         axum::serve(listener, api::router(state.clone())).with_graceful_shutdown(closing.clone().cancelled_owned());
     let server = tokio::spawn(server.into_future());
+    let address_file = data_dir.join(ADDRESS_FILE);
+    let written = std::fs::write(&address_file, format!("http://{address}\n"));
+    written.unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", address_file.display()));
     eprintln!("listening on http://{address}");
 
     told_to_stop().await;
     let grace = humantime::format_duration(state.config.sessions.shutdown_grace);
     tracing::info!("stopping; running turns have {grace} to finish, or until the next signal");
     closing.cancel();
+    let _ = std::fs::remove_file(address_file);
     state.sessions.shut_down(told_to_stop()).await;
     let _ = tokio::time::timeout(LAST_WRITES, server).await;
     let _ = tokio::time::timeout(LAST_WRITES, state.store.close()).await;

@@ -128,6 +128,8 @@ async fn the_commands_find_the_gateway_or_say_why_not_and_end_quietly_at_a_close
     let mut gateway = Gateway::start().await;
     let run = async |command: &mut tokio::process::Command| within("a command", command.output()).await.unwrap();
     assert!(run(gateway.command(&["list"]).env("MOORAGE_URL", format!("{}/v1/", gateway.url))).await.status.success());
+    assert!(run(gateway.command(&["list"]).env_remove("MOORAGE_URL")).await.status.success());
+    std::fs::remove_file(gateway.data_dir().join("address")).unwrap();
     let config = gateway.dir().join("client.toml");
     std::fs::write(&config, format!("listen = '{}'\n[providers.anthropic]\napi_key = '${{UNSET}}'", gateway.address))
         .unwrap();
