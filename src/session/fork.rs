@@ -49,6 +49,7 @@ impl Sessions {
             metadata: parent.metadata.clone(),
             issue: parent.issue.clone(),
             own_tools: parent.own_tools,
+            environment: parent.environment.clone(),
             ..SessionRecord::new(parent.key_id.clone(), &parent.profile)
         };
         fork.status.model = parent.status.model.clone();

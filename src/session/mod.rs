@@ -8,6 +8,7 @@ mod create;
 mod fork;
 mod history;
 mod operate;
+mod pool;
 mod profile;
 mod registry;
 mod reply;
@@ -51,6 +52,7 @@ pub struct Shared {
     client: reqwest::Client,
     registry: registry::Registry,
     slots: slots::Slots,
+    pool: pool::Pool,
     gates: retry::Gates,
     attended: reply::Attended,
     watchers: history::Watchers,
@@ -80,6 +82,7 @@ impl Sessions {
     ) -> anyhow::Result<Self> {
         let sessions = Self(Arc::new(Shared {
             slots: slots::Slots::new(config.sessions.max_running),
+            pool: pool::Pool::new(&config),
             config,
             data_dir: data_dir.to_owned(),
             store,
@@ -96,6 +99,7 @@ impl Sessions {
         }));
         sessions.recover().await?;
         sessions.tasks.spawn(sessions.closing.clone().run_until_cancelled_owned(sessions.clone().expire()));
+        sessions.keep_pool_full();
         Ok(sessions)
     }
 

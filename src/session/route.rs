@@ -148,11 +148,12 @@ impl Sessions {
     }
 
     /// Runs the request in a new session, which is given its history.
-    async fn start(&self, request: &Arc<Request>, session: SessionRecord) -> Result<Reply, Refusal> {
+    async fn start(&self, request: &Arc<Request>, mut session: SessionRecord) -> Result<Reply, Refusal> {
         if request.history().is_empty() {
             check_results(request.input(), &[])?;
         }
-        let slot = self.slot(&request.caller, request.arrived).await?;
+        let mut slot = self.slot(&request.caller, request.arrived).await?;
+        self.warm_up(&mut session, &mut slot);
         match self.store.insert_session(&session).await {
             Err(failure) if failure.code == Code::NameTaken => return Err(Refusal::Moved),
             inserted => inserted?,

@@ -11,6 +11,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::Sessions;
+use super::pool::Warm;
 use super::task::Command;
 use crate::access::Caller;
 use crate::failure::{Code, Failure};
@@ -34,6 +35,8 @@ pub struct Slots {
 /// The right to have a sandbox.
 pub struct Slot {
     _permits: [Option<OwnedSemaphorePermit>; 2],
+    /// The sandbox, if one was ready.
+    pub warm: Option<Box<Warm>>,
 }
 
 impl Slots {
@@ -54,7 +57,10 @@ impl Slots {
 
     /// A slot for a sandbox that is running already, and so cannot be refused.
     pub fn force(&self, owner: &Caller) -> Slot {
-        Slot { _permits: [Some(self.all.clone()), self.of_key(owner)].map(|slots| slots?.try_acquire_owned().ok()) }
+        Slot {
+            _permits: [Some(self.all.clone()), self.of_key(owner)].map(|slots| slots?.try_acquire_owned().ok()),
+            warm: None,
+        }
     }
 
     pub fn set_idle(&self, id: &SessionId, owner: &KeyId, idle: bool) {
@@ -85,7 +91,7 @@ impl Sessions {
         let limit = self.config.sessions.max_running;
         let message = || full(format!("All {limit} sessions that `max_running` allows are busy."));
         let shared = self.permit(self.slots.all.clone(), None, asked_at).await.ok_or_else(message)?;
-        Ok(Slot { _permits: [Some(shared), own] })
+        Ok(Slot { _permits: [Some(shared), own], warm: None })
     }
 
     async fn permit(

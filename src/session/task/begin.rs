@@ -57,6 +57,10 @@ pub fn busy() -> Failure {
 impl Task {
     pub(super) async fn begin(&mut self, plan: Plan) -> Result<Reply, Refusal> {
         let Plan { request, start, given, slot } = plan;
+        // A warm sandbox is this session's from here on, even if the turn is refused.
+        if slot.is_some() {
+            self.wake(slot, request.arrived).await?;
+        }
         if self.sessions.closing.is_cancelled() {
             return Err(shutting_down().into());
         }
@@ -64,14 +68,16 @@ impl Task {
             return Err(busy().into());
         }
         self.interrupt(None).await;
-        self.flush().await?;
+        if self.ledger.failing {
+            self.flush().await?;
+        }
         let profile = self.profile()?;
         profile.check_key()?;
         let parent = self.starting_point(&start).await?;
         if given.is_empty() {
             check_results(request.input(), parent.as_ref().map_or(&[], Turn::open_calls))?;
         }
-        self.wake(slot, request.arrived).await?;
+        self.wake(None, request.arrived).await?;
 
         let Request { choice, ask, .. } = &*request;
         let settings = profile::settings(&self.ledger.session, &profile, choice.model.as_ref(), &ask.settings);

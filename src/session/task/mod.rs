@@ -4,14 +4,14 @@ mod begin;
 mod berth;
 mod dispatch;
 mod ledger;
+mod life;
 mod running;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use begin::{Plan, Refusal, Start};
-use berth::Berth;
-pub use berth::{Errand, Lease};
+pub use berth::{Berth, Errand, Lease};
 use ledger::Ledger;
 use running::Running;
 use tokio::sync::oneshot;
@@ -85,7 +85,10 @@ impl Task {
         id: &SessionId,
         adopted: Option<Arc<dyn Sandbox>>,
     ) -> Result<Option<Self>, Failure> {
-        let Some(ledger) = Ledger::load(sessions, id).await? else { return Ok(None) };
+        // A row that a `moorage mcp` command holds is not the gateway's to change.
+        let Some(ledger) = Ledger::load(sessions, id).await?.filter(|ledger| ledger.session.holder.is_none()) else {
+            return Ok(None);
+        };
         let running = match ledger.last.clone().filter(|turn| turn.outcome.is_none()) {
             Some(turn) => Some(Running::adopt(sessions, turn).await?),
             None => None,

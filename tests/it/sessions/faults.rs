@@ -75,7 +75,9 @@ async fn insist(chat: &Conversation, streamed: bool, tally: &Tally) -> Option<Re
 async fn converse(client: Client, model: crate::support::Model, number: usize, turns: usize, tally: &Tally) {
     let mut chat = client.conversation("claude-code");
     if number == 0 {
+        // With no history at all, a named session would go on from a turn that failed.
         chat = chat.header("x-session-id", "named");
+        chat.add("user", "hello").add("assistant", "Hello.");
     }
     for turn in 0..turns {
         let prompt = format!("c{number}t{turn}");

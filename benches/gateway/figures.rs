@@ -1,0 +1,72 @@
+//! Taking and printing measurements.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+/// Times, in milliseconds.
+#[derive(Default)]
+pub struct Times(Vec<f64>);
+
+impl Times {
+    pub fn add(&mut self, time: Duration) {
+        self.0.push(time.as_secs_f64() * 1000.0);
+    }
+
+    pub async fn take<T>(&mut self, work: impl IntoFuture<Output = T>) -> T {
+        let started = Instant::now();
+        let result = work.await;
+        self.add(started.elapsed());
+        result
+    }
+
+    pub fn quantile(&self, fraction: f64) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted[((sorted.len() - 1) as f64 * fraction).round() as usize]
+    }
+
+    pub fn median(&self) -> f64 {
+        self.quantile(0.5)
+    }
+
+    pub fn show(&self, what: &str) {
+        println!("{what:<44} {self}");
+    }
+
+    pub fn compare(&self, what: &str, baseline: &Self) {
+        let (own, base) = (self.median(), baseline.median());
+        println!("{what:<44} {self}  {:+8.2} ms  x{:.2}", own - base, own / base);
+    }
+}
+
+impl fmt::Display for Times {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "median {:8.2} ms  p99 {:8.2} ms  n={:<4}", self.median(), self.quantile(0.99), self.0.len())
+    }
+}
+
+/// A size from `/proc/PID/status`, in MB.
+pub fn memory(pid: impl fmt::Display, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0 / 1e6
+}
+
+/// Makes `VmHWM` count from now.
+pub fn reset_peak(pid: u32) {
+    std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
+}
+
+/// The time that all of a process's threads have spent on a core.
+pub fn cpu(pid: impl fmt::Display) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let nanoseconds = threads.filter_map(|thread| {
+        std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+    });
+    Duration::from_nanos(nanoseconds.sum())
+}
+
+/// Lets what the last step left running end, so that it is not counted against the next.
+pub async fn rest(milliseconds: u64) {
+    tokio::time::sleep(Duration::from_millis(milliseconds)).await;
+}

@@ -1,0 +1,53 @@
+//! `make bench`: the gateway against baselines that are measured in the same run. `docs/performance.md` has the method.
+//!
+//! Arguments choose parts by name: `make bench ARGS="-- turns tokens"`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod agent;
+mod bare;
+#[allow(dead_code)]
+#[path = "../../tests/it/sandbox/engines.rs"]
+mod engines;
+mod figures;
+mod pressure;
+#[allow(dead_code)]
+#[path = "../../tests/it/sessions/processes.rs"]
+mod processes;
+mod scale;
+#[allow(dead_code, unused_imports)]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+use std::os::unix::process::CommandExt;
+
+use futures::FutureExt;
+
+const OFFLINE: &str = "MOORAGE_BENCH_OFFLINE";
+
+fn main() {
+    // The bare CLI has no sandbox of its own, so the whole run gets a network with nothing but loopback.
+    if std::env::var_os(OFFLINE).is_none() {
+        let mut bwrap = std::process::Command::new("bwrap");
+        bwrap.args(["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]).args(std::env::args_os());
+        panic!("cannot run bwrap: {}", bwrap.env(OFFLINE, "1").exec());
+    }
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let parts = [
+        ("turns", agent::follow_ups().boxed_local()),
+        ("tokens", agent::tokens().boxed_local()),
+        ("starts", agent::starts().boxed_local()),
+        ("containers", agent::containers().boxed_local()),
+        ("history", scale::long_history().boxed_local()),
+        ("crowd", scale::crowd().boxed_local()),
+        ("stored", scale::stored_sessions().boxed_local()),
+        ("pressure", pressure::all().boxed_local()),
+    ];
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    for (name, part) in parts {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            println!("\n== {name}");
+            runtime.block_on(part);
+        }
+    }
+}
