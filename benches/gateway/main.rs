@@ -15,7 +15,7 @@ mod pressure;
 #[path = "../../tests/it/sessions/processes.rs"]
 mod processes;
 mod scale;
-#[allow(dead_code, unused_imports)]
+#[allow(dead_code, unused_imports, clippy::duplicated_attributes)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 

@@ -99,7 +99,7 @@ impl Player {
         assert!(seen.files.iter().all(|file| file.starts_with(&prefix)), "{prefix}saw {:?}", seen.files);
         // A history that was too short to be placed is all that the new session knows, and the client's from here on.
         self.history.drain(..whole.len() - seen.context.len() - (whole.len() - seen.context.len()) % 2);
-        if seen.context.len() % 2 == 0 {
+        if seen.context.len().is_multiple_of(2) {
             self.history.clear();
         } else {
             self.history.push(Message::assistant(text));
