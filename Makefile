@@ -1,7 +1,7 @@
 # `make run` serves; pass it options with ARGS="--listen 127.0.0.1:9000".
 # `make test ARGS=sandbox` runs the tests whose names hold that word.
 
-.PHONY: run build test bench faults lint
+.PHONY: run build test test-kubernetes bench faults lint
 
 run: build
 	@command -v bwrap >/dev/null || scripts/packages bwrap:bubblewrap || echo "Going on: Docker or Podman will do too."
@@ -13,6 +13,9 @@ build:
 
 test:
 	scripts/prepared cargo test --locked $(ARGS)
+
+test-kubernetes:
+	scripts/prepared --cluster cargo test --locked --test it sandbox::kubernetes -- --ignored $(ARGS)
 
 bench:
 	scripts/prepared cargo bench --locked $(ARGS)

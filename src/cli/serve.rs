@@ -1,6 +1,7 @@
 //! `moorage serve`
 
 use std::fs::{DirBuilder, File, TryLockError};
+use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::process::ExitCode;
@@ -50,7 +51,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         listener.with_context(|| format!("cannot listen on {address}; --listen HOST:PORT chooses another"))?;
     let address = listener.local_addr()?;
 
-    let state = open(config, &data_dir).await?;
+    let state = open(config, &data_dir, address).await?;
     let closing = state.closing.clone();
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let server =
@@ -72,7 +73,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn open(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<AppState> {
+async fn open(config: Arc<Config>, data_dir: &Path, address: SocketAddr) -> anyhow::Result<AppState> {
     // Each live session takes a few descriptors, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
     let current = limit.current.max(Some(limit.maximum.unwrap_or(u64::MAX).min(65_536)));
@@ -86,6 +87,12 @@ async fn open(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<AppState> 
         let checked = backend.check(profile.image.as_ref(), &profile.limits, &profile.mounts);
         checked.with_context(|| format!("the profile `{}` cannot run on {}", profile.name, backend.describe()))?;
     }
+    if !config.sessions.workspace_roots.is_empty()
+        || config.profiles.values().any(|profile| profile.workspace.is_some())
+    {
+        backend.check_workspaces()?;
+    }
+    backend.check_network(address).await?;
     tracing::info!("sandboxes run on {}", backend.describe());
     tracing::info!("the data directory is {}", data_dir.display());
     if std::env::var_os("MOORAGE_API_KEY").is_none() {

@@ -2,6 +2,7 @@
 
 mod environment;
 mod file;
+mod kubernetes;
 mod network;
 mod profile;
 mod provider;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 pub use environment::Environment;
+pub use kubernetes::Kubernetes;
 pub use network::{Host, Network};
 pub use profile::{Choice, Profile};
 pub use provider::Provider;

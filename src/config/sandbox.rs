@@ -20,6 +20,7 @@ pub struct Sandbox {
     pub base_image: Option<String>,
     /// For a gateway in a container: the named volume that is mounted as its data directory.
     pub data_volume: Option<String>,
+    pub kubernetes: super::Kubernetes,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -31,6 +32,8 @@ pub enum Backend {
     Docker,
     #[serde(alias = "bwrap")]
     Bubblewrap,
+    #[serde(alias = "k8s")]
+    Kubernetes,
 }
 
 /// `[images.X]`: either `name`, or a `dockerfile` or `context` to build. Paths are absolute once loaded.

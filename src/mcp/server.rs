@@ -18,7 +18,6 @@ use tokio::time::timeout;
 use super::MAX_MESSAGE_BYTES;
 use super::log::Log;
 use crate::config;
-use crate::link::place;
 
 /// For the start, and for each later listing of the tools.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -62,10 +61,7 @@ async fn supervise(
 ) -> anyhow::Result<anyhow::Error> {
     let mut command = Command::new(&server.command);
     command.args(&server.args).envs(env).envs(&server.env).process_group(0);
-    // A container that is only borrowed may have none.
-    if std::path::Path::new(place::WORKSPACE).is_dir() {
-        command.current_dir(place::WORKSPACE);
-    }
+    command.current_dir(crate::runner::guest::workspace());
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot run `{}` in the sandbox", server.command))?;
     let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).map(Group);

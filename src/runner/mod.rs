@@ -3,11 +3,13 @@
 mod agents;
 mod client_tools;
 mod format;
+pub mod guest;
 mod init;
 mod journal;
 mod loopback;
 mod marks;
 mod processes;
+pub mod relay;
 mod reply;
 mod routes;
 mod terminal;
@@ -22,6 +24,19 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs as the sandbox's first process until it is told to stop. No thread may exist yet.
 pub fn main() -> anyhow::Result<ExitCode> {
+    let arguments: Vec<String> = std::env::args().skip(2).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] => {}
+        ["guest"] => {
+            if let Some(code) = guest::enter()? {
+                return Ok(code);
+            }
+        }
+        ["relay"] => return relay::main(),
+        ["bring", ref agent @ ..] => return crate::sandbox::kubernetes::bring(agent.first().copied()),
+        ["probe", address] => return crate::sandbox::kubernetes::probe(address),
+        _ => anyhow::bail!("`moorage runner` is for the gateway to start"),
+    }
     let owns_sandbox = rustix::process::getpid().is_init();
     if owns_sandbox && let Some(code) = init::split()? {
         return Ok(code);

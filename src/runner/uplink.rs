@@ -76,6 +76,9 @@ impl Uplink {
 
 /// Where the link's next stream comes from.
 async fn next_stream() -> UnixStream {
+    if let Some(stream) = super::guest::link().await {
+        return stream;
+    }
     let mut pause = FIRST_PAUSE;
     loop {
         if let Ok(stream) = UnixStream::connect(place::SOCKET).await {

@@ -93,8 +93,7 @@ impl<P: Process> Sandbox for Handle<P> {
     }
 
     async fn exited(&self) -> Exit {
-        let exit = self.exit.clone().wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
-        exit.unwrap_or_else(|| Exit::unknown("the gateway is shutting down"))
+        Exit::from_watch(&self.exit).await
     }
 
     async fn stop(&self) -> anyhow::Result<()> {
@@ -119,6 +118,11 @@ impl Exit {
         let log = if status == 0 { String::new() } else { last_lines(log) };
         let colon = if log.is_empty() { "" } else { ": " };
         Self { code: Some(status), signal: None, reason: format!("exited with code {status}{colon}{log}") }
+    }
+
+    pub(super) async fn from_watch(news: &watch::Receiver<Option<Self>>) -> Self {
+        let exit = news.clone().wait_for(Option::is_some).await.ok().and_then(|exit| exit.clone());
+        exit.unwrap_or_else(|| Self::unknown("the gateway is shutting down"))
     }
 
     pub(super) fn unknown(reason: &str) -> Self {

@@ -4,12 +4,16 @@ mod bubblewrap;
 mod docker;
 mod files;
 mod handle;
+pub mod kubernetes;
 mod launcher;
 mod plan;
+mod relay;
 mod runtime;
 mod tree;
 mod workspace;
 
+use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -65,8 +69,25 @@ pub trait Backend: Send + Sync {
     /// Refuses what a profile asks for and this back end cannot give. `start` does so too.
     fn check(&self, image: Option<&Image>, limits: &Limits, mounts: &[Mount]) -> anyhow::Result<()>;
 
+    /// Refuses workspaces that the user names, if sandboxes cannot see the gateway's directories.
+    fn check_workspaces(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Where it is not the back end that takes a sandbox's network away, makes sure that something does.
+    /// The gateway listens at `listener` already.
+    async fn check_network(&self, _listener: SocketAddr) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Starts a sandbox with the runner in it, in place of any that the session still has. Safe to cancel.
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>>;
+
+    /// Borrows a running container that someone else started. It has one link and no agent, and is never adopted.
+    /// Stopping it ends only the runner and what that started.
+    async fn attach(&self, _container: &str) -> anyhow::Result<Arc<dyn Sandbox>> {
+        anyhow::bail!("attaching to a container needs Docker or Podman, and sandboxes run on {}", self.describe())
+    }
 
     /// The sandboxes that an earlier gateway left in this data directory, running or ended.
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>>;
@@ -104,6 +125,11 @@ pub async fn open_with_runner(
     data_dir: &Path,
     runner: &Path,
 ) -> anyhow::Result<Arc<dyn Backend>> {
+    if settings.backend == config::Backend::Kubernetes {
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(data_dir);
+        made.with_context(|| format!("cannot create {}", data_dir.display()))?;
+        return Ok(Arc::new(kubernetes::Cluster::connect(&settings.kubernetes, data_dir).await?));
+    }
     let (data_dir, runner) = (data_dir.to_owned(), runner.to_owned());
     let (runtime, files) = tokio::task::spawn_blocking(move || {
         let files = Files::open(&data_dir)?;

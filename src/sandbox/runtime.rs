@@ -72,17 +72,19 @@ impl Runtime {
 
 /// The command line of a sandbox's first process.
 pub fn runner() -> Vec<String> {
-    let mut command = launcher();
+    let mut command = launcher(PLACE);
     command.push("runner".into());
     command
 }
 
-fn launcher() -> Vec<String> {
-    let mut command = vec![format!("{PLACE}/ld.so"), "--library-path".into(), PLACE.into(), format!("{PLACE}/moorage")];
+/// How to run the binary that is kept in `dir`.
+pub fn launcher(dir: &str) -> Vec<String> {
+    let mut command = vec![format!("{dir}/ld.so"), "--library-path".into(), dir.into(), format!("{dir}/moorage")];
     command.split_off(if STATIC { 3 } else { 0 })
 }
 
-fn fill(binary: &Path, all: &Path, dir: &Path) -> anyhow::Result<()> {
+/// Makes `dir`, which is in `all`, whole or not at all.
+pub fn fill(binary: &Path, all: &Path, dir: &Path) -> anyhow::Result<()> {
     let draft = tempfile::tempdir_in(all)?;
     let kept = draft.path().join("moorage");
     // A debug build is large, and Cargo never writes into one. An installed binary may be overwritten in place.
@@ -94,7 +96,7 @@ fn fill(binary: &Path, all: &Path, dir: &Path) -> anyhow::Result<()> {
         let copy = draft.path().join(name);
         fs::copy(&path, &copy).with_context(|| format!("cannot copy {path}"))?;
     }
-    fs::write(draft.path().join("run"), format!("#!/bin/sh\nexec {} \"$@\"\n", launcher().join(" ")))?;
+    fs::write(draft.path().join("run"), format!("#!/bin/sh\nexec {} \"$@\"\n", launcher(PLACE).join(" ")))?;
     for entry in fs::read_dir(draft.path())? {
         fs::set_permissions(entry?.path(), Permissions::from_mode(0o755))?;
     }

@@ -13,7 +13,8 @@ use tokio::process::{Child, Command};
 
 use super::Refusal;
 use crate::failure::{Code, Failure};
-use crate::link::{Exec, Executed, place};
+use crate::link::{Exec, Executed};
+use crate::runner::guest;
 
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 const DEFAULT_SECONDS: u64 = 600;
@@ -34,7 +35,7 @@ pub async fn run(Json(exec): Json<Exec>) -> Result<Json<Executed>, Refusal> {
     }
 
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(place::WORKSPACE).process_group(0).env("HOME", place::HOME);
+    command.args(arguments).current_dir(guest::workspace()).process_group(0).env("HOME", guest::home());
     if std::env::var_os("PATH").is_none() {
         command.env("PATH", DEFAULT_PATH);
     }

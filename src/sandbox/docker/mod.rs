@@ -1,5 +1,6 @@
 //! The back end for Docker and Podman, through the API that they share.
 
+mod borrowed;
 mod container;
 mod context;
 mod engine;
@@ -182,6 +183,10 @@ impl Backend for Containers {
             started
         };
         self.launcher.run(&spec.session, start).await
+    }
+
+    async fn attach(&self, container: &str) -> anyhow::Result<Arc<dyn Sandbox>> {
+        borrowed::attach(&self.engine.client, container, self.runtime.dir(), self.files.data()).await
     }
 
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {

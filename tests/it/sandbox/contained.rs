@@ -6,7 +6,7 @@ use super::engines::{BASE_IMAGE, Engine};
 use crate::support::{MOORAGE, eventually, within};
 
 /// An engine's own command line.
-async fn cli(engine: Engine, arguments: &[&str]) -> Output {
+pub async fn cli(engine: Engine, arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/engines"));
     within("the engine", command.arg(format!("{engine:?}").to_lowercase()).args(arguments).output()).await.unwrap()
 }

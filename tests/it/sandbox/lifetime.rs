@@ -56,7 +56,7 @@ async fn the_next_gateway_adopts_a_sandbox_after_kill_9(engine: Engine) {
     assert_eq!(sh(&gateway, &id, "echo again").await, "again");
 }
 
-async fn open(engine: Engine, data: &Path, runner: impl AsRef<Path>) -> Arc<dyn Backend> {
+pub async fn open(engine: Engine, data: &Path, runner: impl AsRef<Path>) -> Arc<dyn Backend> {
     let settings = engine.toml().parse::<toml::Table>().unwrap()["sandbox"].clone().try_into().unwrap();
     moorage::sandbox::open_with_runner(&settings, data, runner.as_ref()).await.unwrap()
 }

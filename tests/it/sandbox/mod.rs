@@ -17,6 +17,7 @@ macro_rules! on {
     };
 }
 
+mod attach;
 mod choice;
 mod commands;
 mod contained;
@@ -25,6 +26,7 @@ mod exec;
 mod host;
 mod images;
 mod isolation;
+mod kubernetes;
 mod lifetime;
 mod limits;
 mod mounts;

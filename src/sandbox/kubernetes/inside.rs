@@ -1,0 +1,60 @@
+//! The two small jobs that the gateway's own image does in a pod.
+
+use std::fs;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::sandbox::plan::User;
+use crate::sandbox::runtime;
+
+pub const USER: User = User { uid: 65532, gid: 65532 };
+/// Where the init container has what will be `/opt/moorage`, and the session's volume.
+pub const PROGRAMS: &str = "/mnt/programs";
+pub const FILES: &str = "/mnt/files";
+/// The probe's exit code when it got through.
+pub const REACHED: u8 = 3;
+
+/// `moorage runner bring [AGENT]`: lays out the runner, the agent and the session's directories.
+pub fn bring(agent: Option<&str>) -> anyhow::Result<ExitCode> {
+    let programs = Path::new(PROGRAMS);
+    runtime::fill(Path::new("/proc/self/exe"), programs, &programs.join("runtime"))?;
+    if let Some(agent) = agent {
+        let copied = fs::canonicalize(agent).and_then(|agent| copy(&agent, &programs.join("agent")));
+        copied.with_context(|| format!("cannot copy the agent from {agent} in `runner_image`"))?;
+    }
+    fs::write(programs.join("passwd"), USER.passwd("root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false"))?;
+    fs::write(programs.join("group"), USER.group("root:x:0:\nnogroup:x:65534:"))?;
+    for name in ["home", "workspace"] {
+        fs::create_dir_all(Path::new(FILES).join(name)).context("cannot write in the session's volume")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    if from.is_symlink() {
+        std::os::unix::fs::symlink(fs::read_link(from)?, to)
+    } else if from.is_dir() {
+        fs::create_dir(to)?;
+        fs::read_dir(from)?
+            .try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))))
+    } else {
+        fs::copy(from, to).map(drop)
+    }
+}
+
+/// `moorage runner probe ADDRESS`. A policy may come into force only just after a pod starts, so it tries for 2 s.
+pub fn probe(address: &str) -> anyhow::Result<ExitCode> {
+    let address: SocketAddr = address.parse()?;
+    for pause in [0, 1, 1] {
+        std::thread::sleep(Duration::from_secs(pause));
+        if TcpStream::connect_timeout(&address, Duration::from_secs(3)).is_err() {
+            return Ok(ExitCode::SUCCESS);
+        }
+    }
+    Ok(REACHED.into())
+}
