@@ -86,11 +86,13 @@ async fn a_silent_turn_sends_its_headers_and_heartbeats_and_an_interrupt_ends_it
     for _ in 0..3 {
         frames.until(|frame| frame.delta() == &json!({})).await;
     }
+    let call = gateway.model.next_call().await;
     gates[0].open();
     frames.until_text("So far").await;
     gateway.act(&frames.session(), "interrupt").await;
     let reply = frames.finish().await;
     assert_eq!((reply.text(), reply.finish_reason()), ("So far".into(), "stop".into()));
+    call.ended().await;
 }
 
 #[tokio::test]
@@ -179,7 +181,8 @@ async fn a_request_for_a_title_runs_apart_with_no_tools_unless_it_is_streamed() 
     let gateway = Gateway::start().await;
     let ask = || gateway.chat(one("claude-code", "### Task:\nName this chat.")).session("mine");
     let title = ask().await.ok();
-    assert_eq!(gateway.model.last_call().tools(), [""; 0]);
+    let [only] = &gateway.model.all_calls()[..] else { panic!("a title must cost one call of the model") };
+    assert_eq!(only.tools(), [""; 0]);
     gateway.get("/sessions/mine").await.fails(404, "session_not_found");
 
     let streamed = ask().streamed().await.ok();

@@ -123,7 +123,8 @@ impl History {
                 }
             }
             ("message", Some(Role::Assistant)) => {
-                let text = texts(item.content, at)?.into_iter().chain(item.refusal).collect();
+                let text: String = texts(item.content, at)?.into_iter().chain(item.refusal).collect();
+                let text = if is_reasoning(&text) { String::new() } else { text };
                 let calls = item.tool_calls.into_iter().map(|c| call(c.id, c.function.name, c.function.arguments));
                 self.assistant(text, calls);
             }
@@ -175,6 +176,12 @@ fn texts(content: Vec<ContentPart>, at: Place) -> Result<Vec<String>, Failure> {
         }
     };
     attachment::parts(content, &|name| at(&format!("content{name}")))?.into_iter().map(text).collect()
+}
+
+/// Pydantic AI sends each reasoning item back as a message of its own, between the pieces of the reply.
+fn is_reasoning(text: &str) -> bool {
+    let thought = text.trim().strip_prefix("<think>").and_then(|rest| rest.split_once("</think>"));
+    thought.is_some_and(|(_, after)| after.is_empty())
 }
 
 fn call(id: String, name: String, arguments: Option<Value>) -> ToolCall {

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
-use axum::http::{HeaderMap, Uri};
+use axum::http::HeaderMap;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -12,10 +11,8 @@ use crate::support::within;
 
 #[derive(Clone, Debug)]
 pub struct Call {
-    pub uri: Uri,
     pub headers: HeaderMap,
     pub body: Arc<Value>,
-    pub received: Instant,
     pub(super) ended: CancellationToken,
 }
 
@@ -27,8 +24,8 @@ pub struct ToolResult {
 }
 
 impl Call {
-    pub(super) fn new(uri: Uri, headers: HeaderMap, body: Value) -> Self {
-        Self { uri, headers, body: Arc::new(body), received: Instant::now(), ended: CancellationToken::new() }
+    pub(super) fn new(headers: HeaderMap, body: Value) -> Self {
+        Self { headers, body: Arc::new(body), ended: CancellationToken::new() }
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

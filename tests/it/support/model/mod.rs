@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{HeaderMap, Uri};
+use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::serve::ListenerExt;
@@ -117,7 +117,7 @@ impl Model {
 }
 
 impl Shared {
-    fn admit(&self, uri: Uri, headers: HeaderMap, body: &[u8]) -> Result<Call, Box<Response>> {
+    fn admit(&self, headers: HeaderMap, body: &[u8]) -> Result<Call, Box<Response>> {
         let refuse = |status, kind, message: &str| {
             self.rejections.lock().unwrap().push(message.to_owned());
             Box::new(wire::error(status, kind, message, &[]))
@@ -126,7 +126,7 @@ impl Shared {
             return Err(refuse(401, "authentication_error", "invalid x-api-key"));
         }
         let body = serde_json::from_slice(body).map_err(|e| refuse(400, "invalid_request_error", &e.to_string()))?;
-        let call = Call::new(uri, headers, body);
+        let call = Call::new(headers, body);
         call.check().map_err(|fault| refuse(400, "invalid_request_error", &fault))?;
         Ok(call)
     }
@@ -141,8 +141,8 @@ impl Shared {
     }
 }
 
-async fn messages(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap, body: Bytes) -> Response {
-    match shared.admit(uri, headers, &body) {
+async fn messages(State(shared): State<Arc<Shared>>, headers: HeaderMap, body: Bytes) -> Response {
+    match shared.admit(headers, &body) {
         Ok(call) => {
             let reply = shared.reply_to(&call);
             shared.calls.send_modify(|calls| calls.push(call.clone()));
@@ -152,8 +152,8 @@ async fn messages(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMa
     }
 }
 
-async fn count_tokens(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap, body: Bytes) -> Response {
-    match shared.admit(uri, headers, &body) {
+async fn count_tokens(State(shared): State<Arc<Shared>>, headers: HeaderMap, body: Bytes) -> Response {
+    match shared.admit(headers, &body) {
         Ok(_) => Json(json!({"input_tokens": body.len() / 4})).into_response(),
         Err(refusal) => *refusal,
     }

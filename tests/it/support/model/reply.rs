@@ -23,7 +23,6 @@ pub(super) enum Step {
     Text(String),
     Thinking(String),
     Tool { id: Option<String>, name: String, input: Value },
-    EndBlock,
     Wait(Gate),
     Pause(Duration),
     Cut,
@@ -79,11 +78,6 @@ impl Reply {
 
     pub fn thinking(self, text: impl Into<String>) -> Self {
         self.step(Step::Thinking(text.into()))
-    }
-
-    /// Makes the next text start a block of its own.
-    pub fn end_block(self) -> Self {
-        self.step(Step::EndBlock)
     }
 
     /// A tool use. A client's tool may be named without its `mcp__SERVER__`.

@@ -60,7 +60,6 @@ fn play(call: Call, reply: Reply) -> impl Stream<Item = io::Result<Value>> {
                     let name = call.tool(&name).map_or(json!(name), |tool| tool["name"].clone());
                     blocks.tool(id.unwrap_or_else(|| fresh_id("toolu")), name, &input);
                 }
-                Step::EndBlock => blocks.close(),
                 Step::Wait(gate) => gate.pass().await,
                 Step::Pause(time) => tokio::time::sleep(time).await,
                 Step::Cut => {
