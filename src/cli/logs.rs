@@ -31,11 +31,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
+    if let (Some(server), None) = (&args.server, args.remote.known_address(places)) {
+        return print(&args, &super::mcp::logs(places, &args.session, server, args.tail.into()).await?);
+    }
     let client = args.remote.client(places)?;
     let session = client.session(&args.session).await?;
     let request = client.request(reqwest::Method::GET, &format!("/sessions/{}/logs?tail={}", session.id, args.tail));
-    let logs: Logs = client.json(request.query(&[("server", args.server)])).await?;
-    if args.remote.json { output::json(&logs) } else { logs.lines.iter().try_for_each(|line| output::line(line)) }?;
+    let logs: Logs = client.json(request.query(&[("server", &args.server)])).await?;
+    print(&args, &logs)?;
     if !args.follow {
         return Ok(ExitCode::SUCCESS);
     }
@@ -61,6 +64,11 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     }
 }
 
+fn print(args: &Args, logs: &Logs) -> anyhow::Result<ExitCode> {
+    if args.remote.json { output::json(logs) } else { logs.lines.iter().try_for_each(|line| output::line(line)) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
 fn describe(event: &Event) -> Option<String> {
     let short = |text: &str| format!("{:.300}", one_line(text));
     Some(match event {
@@ -78,6 +86,9 @@ fn describe(event: &Event) -> Option<String> {
         }
         Event::Retract { .. } => "[the model's stream broke; it starts again]".into(),
         Event::System { subtype, text } => format!("[{}] {}", short(subtype), short(text)),
+        Event::Connection { host, port, reason, .. } => {
+            format!("[network] {}", reason.as_deref().map_or_else(|| format!("{host}:{port}"), short))
+        }
         Event::AgentExit { reason, .. } => format!("[the agent exited: {}]", short(reason)),
         Event::Result(outcome) => match (&outcome.error, outcome.stop_reason) {
             (Some(failure), _) => format!("[failed] {failure}"),

@@ -13,6 +13,7 @@ mod keys;
 mod list;
 mod logging;
 mod logs;
+mod mcp;
 mod output;
 mod retire;
 mod serve;
@@ -70,6 +71,8 @@ enum Command {
     Exec(exec::Args),
     /// Copy a file or directory to or from a session's workspace
     Cp(cp::Args),
+    /// Serve a sandbox's MCP servers as one, on stdio or HTTP
+    Mcp(mcp::Args),
     /// List the tool calls that wait for an answer
     Approvals(approvals::List),
     /// Allow a tool call that waits
@@ -124,6 +127,7 @@ fn run(Cli { command, places }: Cli) -> anyhow::Result<ExitCode> {
             Command::Attach(args) => attach::run(args, &places).await,
             Command::Exec(args) => exec::run(args, &places).await,
             Command::Cp(args) => cp::run(args, &places).await,
+            Command::Mcp(args) => mcp::run(args, &places).await,
             Command::Approvals(args) => approvals::list(args, &places).await,
             Command::Approve(args) => approvals::approve(args, &places).await,
             Command::Deny(args) => approvals::deny(args, &places).await,

@@ -80,6 +80,7 @@ async fn open(config: Arc<Config>, data_dir: &Path, address: SocketAddr) -> anyh
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
 
     let store = Store::open(data_dir).await?;
+    crate::mcp::sweep(data_dir, &store).await;
     let admin_key = admin_key(data_dir)?;
     let (keys, signer) = (Keys::load(store.clone(), &admin_key).await?, Signer::open(data_dir, &admin_key)?);
     let backend = sandbox::open(&config.sandbox, data_dir).await?;

@@ -3,6 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::Logs;
+use crate::failure::{Code, Failure};
+
 /// The most lines that are kept of a server's standard error, and the most bytes of each.
 pub const MAX_LOG_LINES: usize = 200;
 pub const MAX_LOG_LINE_BYTES: usize = 2000;
@@ -60,6 +63,16 @@ impl Inquiry {
 }
 
 impl Report {
+    pub fn into_logs(mut self, server: &str) -> Result<Logs, Failure> {
+        if let Some(found) = self.servers.iter_mut().find(|found| found.name == server) {
+            return Ok(Logs { lines: std::mem::take(&mut found.log) });
+        }
+        let names: Vec<_> = self.servers.into_iter().map(|server| server.name).collect();
+        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        let message = format!("This session has no log of an MCP server `{server:.100}`. It has: {known}.");
+        Err(Failure::new(Code::NotFound, message).at("server"))
+    }
+
     /// Cuts each log to `tail` lines, and leaves nothing that a terminal would act on.
     pub fn tidy(mut self, tail: usize) -> Self {
         for server in &mut self.servers {

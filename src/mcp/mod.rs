@@ -5,10 +5,12 @@ mod log;
 mod relay;
 mod routes;
 mod server;
+mod slot;
 mod union;
 
 pub use hub::Hub;
 pub use relay::{check_origin, relay};
+pub use slot::{Slot, knock, sweep};
 
 /// What an agent calls the union.
 pub const AGENT_SERVER: &str = "tools";

@@ -10,7 +10,7 @@ use super::route::Request;
 use super::task::{Command, Errand, Refusal, Start};
 use super::{Ask, Attendance, Retry, Sessions, Target, no_session};
 use crate::access::Caller;
-use crate::config::{Choice, Profile};
+use crate::config::{Choice, Environment, Profile};
 use crate::failure::{Code, Failure};
 use crate::id::SessionId;
 use crate::name::Name;
@@ -21,8 +21,20 @@ use crate::turn::{Message, Settings};
 /// For a profile that has no names of its own.
 const NAMES: &[&str] = &["alba", "boris", "cleo", "dex", "edda", "finn", "gia", "hal"];
 
+/// Whether a session has an agent.
+#[derive(Debug, Default)]
+pub enum Crew {
+    #[default]
+    Agent,
+    /// It has only its profile's environment, perhaps with another of the gateway's images.
+    None { image: Option<String> },
+    /// It has only this one.
+    NoneIn(Box<Environment>),
+}
+
 #[derive(Debug, Default)]
 pub struct NewSession {
+    pub crew: Crew,
     pub profile: Option<String>,
     pub name: Option<Name>,
     /// Whether to take a name from the profile's pool if none is given.
@@ -38,18 +50,16 @@ pub struct NewSession {
 impl Sessions {
     /// Makes a session and waits for its sandbox. If that cannot start, nothing is left.
     pub async fn create(&self, caller: &Caller, new: NewSession) -> Result<SessionId, Failure> {
-        let named = new.profile.as_deref().unwrap_or(&self.config.default_profile);
-        let choice = self.config.resolve(named).map_err(|_| {
-            let choices = self.config.profile_names();
-            let message = format!("There is no profile `{named:.100}`. There are: {choices}.");
-            Failure::new(Code::ModelNotFound, message).at("profile")
-        })?;
-        let choice = Choice::new(choice.profile, new.model.as_deref().or(choice.model.as_deref()))?;
-        caller.check_profile(&choice.profile.name)?;
-        choice.profile.check_key()?;
+        let environment = self.environment(caller, &new)?;
+        let choice = match environment.clone() {
+            Some(environment) => self.without_agent(environment)?,
+            None => self.choice(caller, &new)?,
+        };
+        let anywhere = environment.is_some();
         let mut session = SessionRecord {
             pinned_model: choice.model.clone(),
-            workspace: new.workspace.map(|path| self.workspace(caller, path)).transpose()?,
+            workspace: new.workspace.map(|path| self.workspace(caller, path, anywhere)).transpose()?,
+            environment,
             metadata: new.metadata,
             issue: new.issue,
             name: new.name,
@@ -82,8 +92,46 @@ impl Sessions {
         .await
     }
 
-    fn workspace(&self, caller: &Caller, path: PathBuf) -> Result<Workspace, Failure> {
-        let roots = caller.workspace_roots(&self.config.sessions.workspace_roots);
+    fn choice(&self, caller: &Caller, new: &NewSession) -> Result<Choice, Failure> {
+        let named = new.profile.as_deref().unwrap_or(&self.config.default_profile);
+        let choice = self.config.resolve(named).map_err(|_| {
+            let choices = self.config.profile_names();
+            let message = format!("There is no profile `{named:.100}`. There are: {choices}.");
+            Failure::new(Code::ModelNotFound, message).at("profile")
+        })?;
+        let choice = Choice::new(choice.profile, new.model.as_deref().or(choice.model.as_deref()))?;
+        caller.check_profile(&choice.profile.name)?;
+        choice.profile.check_key()?;
+        Ok(choice)
+    }
+
+    /// What a session with no agent is made of. It can name any path of the host, so only the admin may ask for one.
+    fn environment(&self, caller: &Caller, new: &NewSession) -> Result<Option<Environment>, Failure> {
+        let environment = match &new.crew {
+            Crew::Agent => return Ok(None),
+            Crew::None { image } => self.config.environment(new.profile.as_deref(), image.as_deref()),
+            Crew::NoneIn(environment) => Ok(Environment::clone(environment)),
+        };
+        caller.check_admin()?;
+        if new.model.is_some() || new.prompt.is_some() {
+            return Err(Failure::invalid("agent", "A session with no agent takes no `model` and no `prompt`."));
+        }
+        environment.map(Some).map_err(|cause| Failure::invalid("image", format!("In the gateway's config, {cause}.")))
+    }
+
+    fn without_agent(&self, environment: Environment) -> Result<Choice, Failure> {
+        let invalid = |cause| Failure::invalid("environment", cause);
+        let profile = environment.into_profile().map_err(invalid)?;
+        let checked = self.backend.check(profile.image.as_ref(), &profile.limits, &profile.mounts);
+        checked.map_err(|error| invalid(format!("This cannot run on {}: {error:#}", self.backend.describe())))?;
+        Choice::new(Arc::new(profile), None)
+    }
+
+    fn workspace(&self, caller: &Caller, path: PathBuf, anywhere: bool) -> Result<Workspace, Failure> {
+        let mut roots = caller.workspace_roots(&self.config.sessions.workspace_roots);
+        if anywhere && path.is_absolute() {
+            roots = vec![path.clone()];
+        }
         if roots.is_empty() {
             let remedy =
                 if caller.is_admin() { "Set `workspace_roots` under [sessions]." } else { "It was granted no root." };

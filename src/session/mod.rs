@@ -18,6 +18,7 @@ mod route;
 mod slots;
 mod task;
 mod tether;
+mod tools;
 mod upkeep;
 
 use std::ops::Deref;
@@ -25,7 +26,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use ask::{Ask, Attendance, Retry, Target};
-pub use create::NewSession;
+pub use create::{Crew, NewSession};
 pub use reply::Reply;
 pub use task::{Errand, Lease};
 use tokio_util::sync::CancellationToken;

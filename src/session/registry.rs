@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::Sessions;
 use super::task::{self, Command};
-use super::{Sessions, no_session, shutting_down};
 use crate::failure::Failure;
 use crate::id::SessionId;
 use crate::lock::Lock;
@@ -75,6 +75,9 @@ impl Sessions {
         let (answer, answered) = oneshot::channel();
         // If this fails, so does the wait for the answer.
         let _ = self.mailbox(id, None).send(command(answer)).await;
-        answered.await.map_err(|_| if self.closing.is_cancelled() { shutting_down() } else { no_session(id.as_str()) })
+        match answered.await {
+            Ok(answer) => Ok(answer),
+            Err(_) => Err(self.unanswered(id).await),
+        }
     }
 }

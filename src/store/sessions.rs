@@ -189,7 +189,8 @@ impl Store {
 
     /// The longest unused of the sessions that `retain` does not spare, with the times of their last use.
     pub async fn least_used_sessions(&self, limit: u32) -> Result<Vec<(SessionId, i64)>> {
-        let sql = "SELECT id, used_at FROM sessions WHERE name IS NULL AND workspace IS NULL ORDER BY used_at LIMIT $1";
+        let sql = "SELECT id, used_at FROM sessions WHERE name IS NULL AND workspace IS NULL AND holder IS NULL
+                   ORDER BY used_at LIMIT $1";
         Ok(sqlx::query_as(sql).bind(limit).fetch_all(&self.readers).await?)
     }
 

@@ -9,10 +9,11 @@ use utoipa::{IntoParams, ToSchema};
 use super::{InPath, Session, SessionView};
 use crate::access::Caller;
 use crate::api::{ApiError, AppState, ErrorBody, Json, List, Page, Query};
+use crate::config::Environment;
 use crate::failure::Failure;
 use crate::id::SessionId;
 use crate::name::Name;
-use crate::session::NewSession;
+use crate::session::{Crew, NewSession};
 use crate::store::Filter;
 
 const MAX_METADATA_BYTES: usize = 64 << 10;
@@ -36,6 +37,15 @@ pub struct CreateSession {
     /// Anything, up to 64 KiB.
     #[schema(value_type = Option<Object>)]
     pub metadata: Option<Map<String, Value>>,
+    /// False makes a session that has the profile's sandbox and MCP servers, but no agent. It needs the admin key,
+    /// and its `workspace` may be any directory.
+    pub agent: Option<bool>,
+    /// With no agent: one of the gateway's images, in place of the profile's.
+    pub image: Option<String>,
+    /// With no agent: `image`, `mcp`, `network`, `mounts`, `env`, `limits` and `read_only_workspace`, in place of any
+    /// profile's. `moorage mcp` sends what its own config file says.
+    #[schema(value_type = Option<Object>)]
+    pub environment: Option<Environment>,
 }
 
 /// A form that was left empty says the same as one that was left out.
@@ -58,7 +68,17 @@ impl TryFrom<CreateSession> for NewSession {
         if body.issue.as_ref().is_some_and(|issue| issue.len() > MAX_ISSUE_BYTES) {
             return Err(Failure::invalid("issue", "`issue` may have 4 KiB at most. Put the rest in `prompt`."));
         }
+        let crew = match (body.agent, filled(body.image), body.environment) {
+            (None | Some(true), None, None) => Crew::Agent,
+            (Some(false), image, None) => Crew::None { image },
+            (Some(false), None, Some(environment)) if body.profile.is_none() => Crew::NoneIn(Box::new(environment)),
+            (Some(false), ..) => {
+                return Err(Failure::invalid("environment", "`environment` stands in place of `profile` and `image`."));
+            }
+            _ => return Err(Failure::invalid("agent", "`image` and `environment` go with `\"agent\": false` only.")),
+        };
         Ok(Self {
+            crew,
             profile: filled(body.profile),
             name: name(body.name)?,
             auto_name: body.auto_name.unwrap_or_default(),

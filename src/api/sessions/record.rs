@@ -170,6 +170,8 @@ pub struct Tail {
     /// How many lines: 20 unless given.
     #[param(minimum = 1, maximum = 10000)]
     tail: Option<usize>,
+    /// One of its MCP servers, for what that wrote to stderr. 200 lines of each are kept.
+    server: Option<String>,
 }
 
 /// Get the last lines of the agent's terminal; for a stopped session, as they were when it stopped.
@@ -182,5 +184,8 @@ pub async fn get_logs(
 ) -> Result<Json<Logs>, ApiError> {
     let tail = Some(query.tail.unwrap_or(20)).filter(|tail| (1..=MAX_TAIL).contains(tail));
     let tail = tail.ok_or_else(|| Failure::invalid("tail", "`tail` must be from 1 to 10000."))?;
-    Ok(Json(state.sessions.logs(&session.id, tail).await?))
+    Ok(Json(match query.server {
+        Some(server) => state.sessions.server_logs(&session, &server, tail).await?,
+        None => state.sessions.logs(&session.id, tail).await?,
+    }))
 }

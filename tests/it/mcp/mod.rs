@@ -1,1 +1,7 @@
 //! MCP servers and the network policy.
+
+mod attach;
+mod command;
+mod network;
+mod rig;
+mod sessions;
