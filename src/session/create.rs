@@ -69,7 +69,10 @@ impl Sessions {
         session.status.marked = true;
         let (sessions, caller) = (self.clone(), caller.clone());
         self.finish(async move {
-            let slot = sessions.slot(&caller, Instant::now()).await?;
+            let mut slot = sessions.slot(&caller, Instant::now()).await?;
+            if session.issue.is_none() && session.pinned_model.is_none() {
+                sessions.warm_up(&mut session, &mut slot);
+            }
             if session.name.is_none() && new.auto_name {
                 sessions.insert_with_free_name(&mut session, &choice.profile).await?;
             } else {
