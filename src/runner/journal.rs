@@ -41,17 +41,19 @@ impl Journal {
         let _ = self.kept.subscribe().wait_for(|kept| kept.bytes < MAX_BYTES).await;
     }
 
-    /// Adds an entry, full or not: whoever can wait awaits [`Self::room`] first.
-    pub fn push(&self, event: Event) {
+    /// Adds an entry, full or not: whoever can wait awaits [`Self::room`] first. Gives its number.
+    pub fn push(&self, event: Event) -> u64 {
+        let mut number = 0;
         self.kept.send_modify(|kept| {
             let turn = if matches!(event, Event::Result(_)) { kept.turn.take() } else { kept.turn.clone() };
-            let number = kept.trimmed + kept.lines.len() as u64 + 1;
+            number = kept.trimmed + kept.lines.len() as u64 + 1;
             if let Ok(mut line) = serde_json::to_vec(&Entry { number, turn, event }) {
                 line.push(b'\n');
                 kept.bytes += line.len();
                 kept.lines.push_back(line);
             }
         });
+        number
     }
 
     pub fn trim(&self, through: u64) {

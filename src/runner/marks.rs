@@ -1,4 +1,7 @@
 //! Where each turn ended in the agent's own transcript. The file is in the home, so it goes with it into a fork.
+//!
+//! A line is a turn's id and its mark. The last line is where a typed turn goes on from; it has `-` for an id if the
+//! agent's context there may lack something that the gateway has on record.
 
 use std::fs;
 use std::io::{self, Write};
@@ -10,6 +13,7 @@ use crate::id::TurnId;
 
 /// Beyond this the older half is forgotten, and those turns are restored from their history.
 const MAX_FILE_BYTES: u64 = 2 << 20;
+const NO_TURN: &str = "-";
 
 /// A place in an agent's transcript. Only its driver can read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,11 +38,24 @@ impl Marks {
         serde_json::from_str(mark).ok()
     }
 
-    pub fn record(&mut self, turn: TurnId, mark: Mark) {
-        if let Err(error) = self.append(&format!("{turn} {}\n", mark.0)) {
+    /// The last mark, if there is any context, and whether that context is all that is on record.
+    pub fn head(&self) -> (Option<Mark>, bool) {
+        let lines = fs::read_to_string(&self.file).unwrap_or_default();
+        let Some((turn, mark)) = lines.lines().last().and_then(|line| line.split_once(' ')) else {
+            return (None, true);
+        };
+        let mark: Option<Mark> = serde_json::from_str(mark).unwrap_or_default();
+        let is_whole = turn != NO_TURN && mark.is_some();
+        (mark, is_whole)
+    }
+
+    /// With no turn it only moves the head.
+    pub fn record(&mut self, turn: Option<TurnId>, mark: Option<Mark>) {
+        let line = format!("{} {}\n", turn.as_ref().map_or(NO_TURN, TurnId::as_str), serde_json::json!(mark));
+        if let Err(error) = self.append(&line) {
             tracing::warn!("cannot write {}: {error}", self.file.display());
         }
-        self.last = Some((turn, mark));
+        self.last = turn.zip(mark).or(self.last.take());
     }
 
     fn append(&self, line: &str) -> io::Result<()> {

@@ -1,7 +1,10 @@
 //! What runs inside a sandbox: the agent, its journal, and the runner's end of the link.
 
 mod agents;
+mod approvals;
+mod attach;
 mod client_tools;
+mod conduct;
 mod format;
 pub mod guest;
 mod init;
@@ -12,6 +15,7 @@ mod processes;
 pub mod relay;
 mod reply;
 mod routes;
+mod screen;
 mod terminal;
 mod turns;
 mod uplink;

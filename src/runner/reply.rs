@@ -127,9 +127,7 @@ impl Reply {
     /// To be reported before the tool can run.
     pub async fn tool_call(&mut self, id: &str, name: &str, input: Value) {
         self.acted = true;
-        let json = input.to_string();
-        let input = if json.len() > MAX_EVENT_BYTES { serde_json::json!({ "truncated": clip(&json) }) } else { input };
-        self.push(Event::ToolCall { id: clip(id), name: clip(name), input }).await;
+        self.push(Event::ToolCall { id: clip(id), name: clip(name), input: clip_input(input).0 }).await;
     }
 
     pub async fn tool_result(&self, id: &str, text: &str, is_error: bool) {
@@ -168,6 +166,14 @@ pub fn clip(text: &str) -> String {
     match text.split_at(text.floor_char_boundary(MAX_EVENT_BYTES)) {
         (all, "") => all.to_owned(),
         (head, rest) => format!("{head}\n[{} more bytes]", rest.len()),
+    }
+}
+
+/// A tool's input at the size of one event, and whether that is all of it.
+pub fn clip_input(input: Value) -> (Value, bool) {
+    match input.to_string() {
+        json if json.len() > MAX_EVENT_BYTES => (serde_json::json!({ "truncated": clip(&json) }), false),
+        _ => (input, true),
     }
 }
 

@@ -16,6 +16,7 @@ use super::turns::Turns;
 use crate::failure::{Code, Failure};
 use crate::id::TurnId;
 use crate::link::{Agent, Hello, Logs, MAX_ORDER_BYTES, Order, Receipt, VERSION};
+use crate::turn::Decision;
 
 const DEFAULT_TAIL: usize = 20;
 
@@ -26,6 +27,9 @@ pub fn router(turns: Arc<Turns>) -> Router {
     Router::new()
         .route("/hello", get(hello))
         .route("/agent", put(set_agent))
+        .route("/agent/warm", post(warm))
+        .route("/approvals", post(decide))
+        .route("/terminal", get(super::attach::upgrade))
         .route("/turns", post(order))
         .route("/turns/{id}/interrupt", post(interrupt))
         .route("/journal", get(follow).delete(trim))
@@ -53,10 +57,19 @@ async fn set_agent(State(turns): Runner, agent: Result<Json<Agent>, JsonRejectio
 }
 
 async fn order(State(turns): Runner, order: Result<Json<Order>, JsonRejection>) -> Result<Json<Receipt>, Refusal> {
-    // In a task of its own, so that a link that drops cannot leave the driver half way.
-    let receipt = tokio::spawn(turns.order(order.map_err(unreadable)?.0)).await;
-    let receipt = receipt.map_err(Failure::internal).flatten();
-    receipt.map(Json).map_err(|failure| (StatusCode::INTERNAL_SERVER_ERROR, Json(failure)))
+    whole(turns.order(order.map_err(unreadable)?.0)).await.map(Json)
+}
+
+async fn warm(State(turns): Runner) -> Result<StatusCode, Refusal> {
+    whole(async move { turns.warm().await }).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+async fn decide(State(turns): Runner, decision: Result<Json<Decision>, JsonRejection>) -> Result<StatusCode, Refusal> {
+    if turns.berth.approvals.decide(decision.map_err(unreadable)?.0) {
+        return Ok(StatusCode::NO_CONTENT);
+    }
+    let failure = Failure::new(Code::NotFound, "No such approval is waiting. It may have been answered or run out.");
+    Err((StatusCode::NOT_FOUND, Json(failure)))
 }
 
 async fn interrupt(State(turns): Runner, Path(id): Path<TurnId>) -> StatusCode {
@@ -83,6 +96,14 @@ async fn settle_before_copying(State(turns): Runner, request: Request, next: Nex
         turns.settle().await;
     }
     next.run(request).await
+}
+
+/// Runs `work` in a task of its own, so that a link that drops cannot leave the driver half way.
+async fn whole<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Failure>> + Send + 'static,
+) -> Result<T, Refusal> {
+    let done = tokio::spawn(work).await.map_err(Failure::internal).flatten();
+    done.map_err(|failure| (StatusCode::INTERNAL_SERVER_ERROR, Json(failure)))
 }
 
 fn unreadable(rejection: JsonRejection) -> Refusal {

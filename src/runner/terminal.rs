@@ -1,7 +1,5 @@
-//! A program in a PTY, and what it has shown.
+//! A program in a PTY.
 
-use std::collections::VecDeque;
-use std::num::NonZeroU16;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -9,72 +7,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pty_process::{Command, OwnedReadPty, OwnedWritePty, Size};
+use pty_process::{Command, OwnedReadPty, OwnedWritePty};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use rustix::termios::{self, LocalModes, OptionalActions};
+use rustix::termios::{self, LocalModes, OptionalActions, Winsize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 
 use super::agents::Berth;
 use super::lock;
 use super::processes::{self, oom_kills};
-use crate::failure::{Code, Failure};
+use super::screen::{Screen, Size};
 use crate::sandbox::Exit;
 use crate::turn::Event;
 
-const ROWS: NonZeroU16 = NonZeroU16::new(50).unwrap();
-const COLUMNS: NonZeroU16 = NonZeroU16::new(160).unwrap();
-const KEPT_BYTES: usize = 256 << 10;
-const MAX_SCROLLBACK: usize = 2000;
 /// How long a dead program's last output is waited for, if something else holds its terminal open.
 const LAST_OUTPUT: Duration = Duration::from_millis(50);
-const LINES_IN_A_FAILURE: usize = 20;
-
-/// The last output of the session's terminals. It is drawn only when somebody asks.
-#[derive(Clone, Default)]
-pub struct Screen {
-    output: Arc<Mutex<VecDeque<u8>>>,
-}
-
-impl Screen {
-    /// The last `count` lines, free of escape codes.
-    pub fn tail(&self, count: usize) -> Vec<String> {
-        let mut parser = vt100::Parser::new(ROWS, COLUMNS, count.min(MAX_SCROLLBACK));
-        parser.process(lock(&self.output).make_contiguous());
-        let screen = parser.screen_mut();
-        let mut lines = Vec::new();
-        screen.set_scrollback(usize::MAX);
-        for back in (1..=screen.scrollback()).rev() {
-            screen.set_scrollback(back);
-            lines.extend(screen.rows(0, COLUMNS.get()).next());
-        }
-        screen.set_scrollback(0);
-        lines.extend(screen.rows(0, COLUMNS.get()));
-        let end = lines.iter().rposition(|line| !line.trim().is_empty()).map_or(0, |last| last + 1);
-        lines[end.saturating_sub(count)..end].iter().map(|line| line.trim_end().to_owned()).collect()
-    }
-
-    /// A failure of the agent, with what it showed last.
-    pub fn failure(&self, what: &str) -> Failure {
-        let mut lines = self.tail(ROWS.get().into());
-        lines.retain(|line| !line.is_empty());
-        let last = lines[lines.len().saturating_sub(LINES_IN_A_FAILURE)..].join("\n");
-        let shown = if last.is_empty() { "It showed nothing.".into() } else { format!("Its last output:\n{last}") };
-        Failure::new(Code::AgentFailed, format!("{what} The next turn starts it again. {shown}"))
-    }
-
-    pub fn clear(&self) {
-        lock(&self.output).clear();
-    }
-
-    pub fn show(&self, bytes: &[u8]) {
-        let mut output = lock(&self.output);
-        let bytes = &bytes[bytes.len().saturating_sub(KEPT_BYTES)..];
-        let excess = (output.len() + bytes.len()).saturating_sub(KEPT_BYTES);
-        output.drain(..excess);
-        output.extend(bytes);
-    }
-}
 
 type Listener = Arc<Mutex<Option<mpsc::Sender<Vec<u8>>>>>;
 
@@ -92,11 +39,13 @@ impl Terminal {
     /// Starts `command` as the leader of a new terminal that does not echo. If it ends unasked, the journal says so.
     pub fn spawn(command: Command, berth: &Berth) -> anyhow::Result<Self> {
         let (pty, pts) = pty_process::open()?;
-        pty.resize(Size::new(ROWS.get(), COLUMNS.get()))?;
+        let mut sizes = berth.screen.sizes();
+        resize(&pty, *sizes.borrow_and_update());
         let mut modes = termios::tcgetattr(&pts)?;
         modes.local_modes -= LocalModes::ECHO;
         termios::tcsetattr(&pts, OptionalActions::Now, &modes)?;
         let master = pty.as_fd().try_clone_to_owned()?;
+        let window = master.try_clone()?;
         let oom_kills_before = oom_kills();
         let mut child = command.spawn(pts)?;
         let leader = child.id().and_then(|id| Pid::from_raw(id as i32));
@@ -108,7 +57,12 @@ impl Terminal {
         let (asked, journal) = (signalled.clone(), berth.journal.clone());
         let (ended, status) = watch::channel(None);
         tokio::spawn(async move {
-            let exit = explain(child.wait().await.unwrap_or_default(), oom_kills_before);
+            let exit = loop {
+                tokio::select! {
+                    status = child.wait() => break explain(status.unwrap_or_default(), oom_kills_before),
+                    Ok(()) = sizes.changed() => resize(&window, *sizes.borrow_and_update()),
+                }
+            };
             let _ = tokio::time::timeout(LAST_OUTPUT, &mut reader).await;
             if !asked.load(Ordering::Relaxed) {
                 let Exit { code, signal, reason } = exit.clone();
@@ -176,6 +130,11 @@ impl Drop for Terminal {
             }
         }
     }
+}
+
+fn resize(terminal: impl AsFd, size: Size) {
+    let _ =
+        termios::tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 });
 }
 
 async fn read(mut output: OwnedReadPty, screen: Screen, listener: Listener) {

@@ -1,39 +1,48 @@
-//! Taking orders, one turn at a time, each ended by exactly one result.
+//! Taking turns, ordered or typed: one at a time, each ended by exactly one result.
 
 use std::collections::VecDeque;
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures::FutureExt;
-use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::agents::{self, Berth, Context, Driver, End};
-use super::format::Rules;
+use super::agents::{self, Berth, Context, Driver};
+use super::conduct::{Conducted, conduct};
 use super::lock;
-use super::marks::Marks;
-use super::reply::{Cut, MAX_TEXT_BYTES, Reply};
+use super::marks::{Mark, Marks};
 use crate::failure::{Code, Failure};
 use crate::id::TurnId;
 use crate::link::{Agent, Order, Receipt};
-use crate::turn::{Event, Message, Outcome, Part, Settings, StopReason};
+use crate::turn::{Event, Message, Settings};
 
-/// How often a reply that breaks the rules goes back to the agent.
-const MAX_CORRECTIONS: usize = 2;
-/// A driver that has not ended its turn this long after being halted loses its agent.
-const HALT_LIMIT: Duration = Duration::from_millis(1800);
 /// How many turns are remembered, to know an order that comes again.
 const REMEMBERED_TURNS: usize = 256;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Ordered,
+    Typed,
+}
+
 pub struct Turns {
     pub berth: Berth,
-    /// Locked while an order is weighed, and for good once the runner stops.
-    door: AsyncMutex<()>,
+    /// Locked while a turn is weighed, and for good once the runner stops.
+    door: AsyncMutex<Door>,
     /// Locked for the length of a turn.
     seat: Arc<AsyncMutex<Seat>>,
     agent: Mutex<Option<Agent>>,
     accepted: Mutex<VecDeque<(TurnId, CancellationToken)>>,
+    running: watch::Sender<Option<Origin>>,
+    closing: CancellationToken,
+}
+
+#[derive(Default)]
+struct Door {
+    /// The number of the last typed turn's first entry.
+    typed_at: u64,
+    /// What typed turns take over from the last order.
+    settings: Option<Settings>,
 }
 
 struct Seat {
@@ -41,14 +50,24 @@ struct Seat {
     marks: Marks,
 }
 
+/// A turn for which the driver stands ready.
+struct Job {
+    id: TurnId,
+    origin: Origin,
+    /// Whether the agent's context is all that the gateway has on record, so that the turn's end may be marked.
+    is_whole: bool,
+    input: Vec<Message>,
+    settings: Settings,
+}
+
 impl Turns {
     pub fn new(berth: Berth) -> Self {
         let seat = Seat { driver: None, marks: Marks::new(agents::state_dir().join("marks")) };
-        let (door, agent, accepted) = Default::default();
-        Self { berth, door, seat: Arc::new(AsyncMutex::new(seat)), agent, accepted }
+        let (door, agent, accepted, running, closing) = Default::default();
+        Self { berth, door, seat: Arc::new(AsyncMutex::new(seat)), agent, accepted, running, closing }
     }
 
-    /// Takes effect with the next order.
+    /// Takes effect with the next turn.
     pub fn set_agent(&self, agent: Agent) {
         *lock(&self.agent) = Some(agent);
     }
@@ -57,40 +76,83 @@ impl Turns {
         lock(&self.accepted).back().map(|(id, _)| id.clone())
     }
 
+    pub fn running(&self) -> watch::Receiver<Option<Origin>> {
+        self.running.subscribe()
+    }
+
     pub fn interrupt(&self, turn: &TurnId) {
         if let Some((_, halt)) = lock(&self.accepted).iter().rfind(|(id, _)| id == turn) {
             halt.cancel();
         }
     }
 
-    pub async fn order(self: Arc<Self>, mut order: Order) -> Result<Receipt, Failure> {
-        let _door = self.door.lock().await;
-        if lock(&self.accepted).iter().any(|(id, _)| *id == order.id) {
+    pub fn interrupt_running(&self) {
+        if let Some((_, halt)) = lock(&self.accepted).back() {
+            halt.cancel();
+        }
+    }
+
+    pub async fn order(self: Arc<Self>, order: Order) -> Result<Receipt, Failure> {
+        let Order { id, after, history, input, settings, seen } = order;
+        let mut door = self.door.lock().await;
+        if lock(&self.accepted).iter().any(|(accepted, _)| *accepted == id) {
             return Ok(Receipt::Accepted);
         }
-        let agent = lock(&self.agent).clone();
-        let agent = agent.ok_or_else(|| Failure::new(Code::Internal, "The runner got a turn before its agent."))?;
-        let mut seat = self.take_seat().await;
-        if let Some((_, mut replaced)) = seat.driver.take_if(|(running, _)| *running != agent) {
-            replaced.stop().await;
+        if door.typed_at > seen || *self.running.borrow() == Some(Origin::Typed) {
+            return Ok(Receipt::Busy);
         }
-        let context = match (order.history.take(), &order.after) {
-            (Some(history), _) => Context::History(history),
-            (None, None) => Context::History(Vec::new()),
-            (None, Some(turn)) => seat.marks.find(turn).map_or(Context::Unmarked, Context::Mark),
+        self.interrupt_running();
+        let mut seat = self.seat.clone().lock_owned().await;
+        let mark = after.as_ref().filter(|_| history.is_none()).and_then(|turn| seat.marks.find(turn));
+        let context = match (history, after) {
+            (None, Some(_)) => mark.clone().map_or(Context::Unmarked, Context::Mark),
+            (history, _) => Context::History(history.unwrap_or_default()),
         };
-        let (_, driver) = seat.driver.get_or_insert_with(|| (agent.clone(), agents::driver(agent, self.berth.clone())));
-        if !driver.seek(context).await {
+        if !self.driver(&mut seat).await?.1.seek(context).await {
             return Ok(Receipt::NeedsHistory);
         }
-        let halt = CancellationToken::new();
-        let mut accepted = lock(&self.accepted);
-        if accepted.len() == REMEMBERED_TURNS {
-            accepted.pop_front();
-        }
-        accepted.push_back((order.id.clone(), halt.clone()));
-        tokio::spawn(self.clone().run(seat, order, halt));
+        let Settings { system, model, effort, .. } = &settings;
+        door.settings =
+            Some(Settings { system: system.clone(), model: model.clone(), effort: *effort, ..Settings::default() });
+        self.begin(seat, mark, Job { id, origin: Origin::Ordered, is_whole: true, input, settings });
         Ok(Receipt::Accepted)
+    }
+
+    /// Runs a line from the terminal as a turn, once no other is running.
+    pub async fn type_in(self: &Arc<Self>, text: String) {
+        let mut door = loop {
+            let _ = self.running().wait_for(Option::is_none).await;
+            let door = self.door.lock().await;
+            if self.running.borrow().is_none() {
+                break door;
+            }
+        };
+        let mut seat = self.seat.clone().lock_owned().await;
+        let (mut mark, mut is_whole) = seat.marks.head();
+        let Ok((agent, driver)) = self.driver(&mut seat).await else { return };
+        if !driver.seek(context_at(mark.clone())).await {
+            // Only the gateway has the history. It gives it to the next order, since this turn gets no mark.
+            (mark, is_whole) = (None, false);
+            driver.seek(context_at(None)).await;
+        }
+        let settings = door.settings.clone().unwrap_or_else(|| agent.settings.clone());
+        let input = vec![Message::user(&text)];
+        self.begin(seat, mark, Job { id: TurnId::random(), origin: Origin::Typed, is_whole, input, settings });
+        door.typed_at = self.berth.journal.push(Event::User { text });
+    }
+
+    /// Starts the agent where the last turn left it, unless a turn is running.
+    pub async fn warm(&self) -> Result<(), Failure> {
+        if self.running.borrow().is_some() {
+            return Ok(());
+        }
+        let mut seat = self.seat.lock().await;
+        let warming = async {
+            let context = context_at(seat.marks.head().0);
+            let (agent, driver) = self.driver(&mut seat).await?;
+            if driver.seek(context).await { driver.warm(&agent.settings).await } else { Ok(()) }
+        };
+        self.closing.run_until_cancelled(warming).await.unwrap_or(Ok(()))
     }
 
     /// Waits until the home has all of the turns that are over. A running turn is not waited for.
@@ -102,105 +164,58 @@ impl Turns {
         }
     }
 
-    /// Ends the running turn and the agent, and takes no more orders.
+    /// Ends the running turn and the agent, and takes no more turns.
     pub async fn close(&self) {
+        self.closing.cancel();
         std::mem::forget(self.door.lock().await);
-        if let Some((_, driver)) = &mut self.take_seat().await.driver {
+        if let Some((_, driver)) = &mut self.seat.lock().await.driver {
             driver.stop().await;
         }
     }
 
-    async fn take_seat(&self) -> OwnedMutexGuard<Seat> {
-        if let Some((_, halt)) = lock(&self.accepted).back() {
-            halt.cancel();
+    /// The driver of the agent that was last set.
+    async fn driver<'a>(&self, seat: &'a mut Seat) -> Result<&'a mut (Agent, Box<dyn Driver>), Failure> {
+        let agent = lock(&self.agent).clone();
+        let agent = agent.ok_or_else(|| Failure::new(Code::Internal, "The runner was not told which agent to run."))?;
+        if let Some((running, _)) = &mut seat.driver {
+            // Settings need no new process.
+            running.settings.clone_from(&agent.settings);
         }
-        self.seat.clone().lock_owned().await
+        if let Some((_, mut replaced)) = seat.driver.take_if(|(running, _)| *running != agent) {
+            replaced.stop().await;
+        }
+        Ok(seat.driver.get_or_insert_with(|| (agent.clone(), agents::driver(agent, self.berth.clone()))))
     }
 
-    async fn run(self: Arc<Self>, mut seat: OwnedMutexGuard<Seat>, order: Order, halt: CancellationToken) {
-        let started = Instant::now();
-        let Order { id, input, mut settings, .. } = order;
-        let journal = &self.berth.journal;
-        journal.open_turn(id.clone());
-        let rules = Rules::impose(&mut settings);
-        let held = rules.as_ref().is_ok_and(Rules::hold_text);
-        let mut reply = Reply::new(journal.clone(), halt.clone(), &settings.stop, held);
+    fn begin(self: &Arc<Self>, mut seat: OwnedMutexGuard<Seat>, from: Option<Mark>, job: Job) {
+        let halt = self.closing.child_token();
+        let mut accepted = lock(&self.accepted);
+        if accepted.len() == REMEMBERED_TURNS {
+            accepted.pop_front();
+        }
+        accepted.push_back((job.id.clone(), halt.clone()));
+        seat.marks.record(None, from);
+        self.berth.journal.open_turn(job.id.clone());
+        self.running.send_replace(Some(job.origin));
+        tokio::spawn(self.clone().run(seat, job, halt));
+    }
 
-        let work = async {
-            let (_, driver) = seat.driver.as_mut().ok_or_else(|| Failure::internal("the seat has no driver"))?;
-            converse(driver.as_mut(), input, Arc::new(settings), &rules?, &mut reply).await
-        };
-        let overdue = async {
-            halt.cancelled().await;
-            tokio::time::sleep(HALT_LIMIT).await;
-        };
-        let ended = tokio::select! {
-            ended = AssertUnwindSafe(work).catch_unwind() => ended.map_err(|_| Err(Failure::internal("a driver panicked"))),
-            () = overdue => Err(Ok(End::new(StopReason::Interrupted))),
-        };
-        let ended = ended.unwrap_or_else(|abandoned| {
-            seat.driver = None;
-            abandoned
-        });
-
-        reply.flush().await;
-        let outcome = match (ended, reply.cut) {
-            (_, Some(Cut::TooLarge)) => {
-                let limit = MAX_TEXT_BYTES >> 20;
-                let message = format!("The reply grew beyond {limit} MiB. Have long output written to a file.");
-                Outcome::failed(Failure::new(Code::OutputTooLarge, message))
-            }
-            (Err(failure), _) => Outcome::failed(failure),
-            (Ok(End { reason, calls, mark }), cut) => {
-                if let Some(mark) = mark {
-                    seat.marks.record(id, mark);
-                }
-                match cut {
-                    Some(_) if calls.is_empty() => Outcome::new(StopReason::StopSequence),
-                    _ => Outcome { calls, ..Outcome::new(reason) },
-                }
-            }
-        };
-        let duration_ms = started.elapsed().as_millis() as u64;
-        journal.push(Event::Result(Outcome { acted: reply.acted, usage: reply.usage, duration_ms, ..outcome }));
+    async fn run(self: Arc<Self>, mut seat: OwnedMutexGuard<Seat>, job: Job, halt: CancellationToken) {
+        let Berth { journal, approvals, .. } = &self.berth;
+        let Some((agent, mut driver)) = seat.driver.take() else { return };
+        approvals.open_turn(journal.clone(), halt.clone(), agent.approval_ms.map(Duration::from_millis));
+        let Conducted { mut outcome, mark, abandoned } =
+            conduct(driver.as_mut(), job.input, job.settings, journal, &halt).await;
+        seat.driver = (!abandoned).then_some((agent, driver));
+        if mark.is_some() {
+            seat.marks.record(job.is_whole.then_some(job.id), mark);
+        }
+        outcome.acted &= !approvals.close_turn();
+        journal.push(Event::Result(outcome));
+        self.running.send_replace(None);
     }
 }
 
-/// Runs the agent until its reply keeps the rules.
-async fn converse(
-    driver: &mut dyn Driver,
-    mut input: Vec<Message>,
-    settings: Arc<Settings>,
-    rules: &Rules,
-    reply: &mut Reply,
-) -> Result<End, Failure> {
-    let mut corrections = 0;
-    loop {
-        let end = driver.run(input, settings.clone(), reply).await?;
-        if !matches!(end.reason, StopReason::EndTurn | StopReason::StopSequence | StopReason::ToolCalls) {
-            // What was held is never shown, so the transcript has words that the client has not.
-            return Ok(End { mark: end.mark.filter(|_| !rules.hold_text()), ..end });
-        }
-        if !rules.hold_text() {
-            return Ok(end);
-        }
-        let fault = match rules.check(reply.message(), &end.calls, &settings).map(str::to_owned) {
-            Ok(text) => {
-                reply.release(&text).await;
-                return Ok(End { mark: end.mark.filter(|_| reply.cut.is_none()), ..end });
-            }
-            Err(fault) => fault,
-        };
-        if corrections == MAX_CORRECTIONS {
-            let message = format!("After {MAX_CORRECTIONS} corrections, {fault}. Try again, or ask for less.");
-            return Err(Failure::new(Code::InvalidOutput, message));
-        }
-        corrections += 1;
-        let refusals = end.calls.into_iter().map(|call| Message::Tool {
-            call_id: call.id,
-            parts: vec![Part::text("This call was not run.")],
-            is_error: true,
-        });
-        input = refusals.chain([Message::user(format!("That was not accepted: {fault}. Answer again."))]).collect();
-    }
+fn context_at(mark: Option<Mark>) -> Context {
+    mark.map_or(Context::History(Vec::new()), Context::Mark)
 }

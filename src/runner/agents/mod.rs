@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::approvals::Approvals;
 use super::journal::Journal;
 use super::marks::Mark;
 use super::reply::Reply;
-use super::terminal::Screen;
+use super::screen::Screen;
 use super::uplink::Uplink;
 use crate::failure::Failure;
 use crate::link::{self, Agent, place};
@@ -27,6 +28,12 @@ pub trait Driver: Send {
     /// Gives the agent `input`, starting it if need be, and reports to `reply` until it is done or waits for the
     /// client's tools. Once [`Reply::halt`] is cancelled, it stops the agent and its tools and returns.
     async fn run(&mut self, input: Vec<Message>, settings: Arc<Settings>, reply: &mut Reply) -> Result<End, Failure>;
+
+    /// After a [`Self::seek`], starts the agent if it is not running, and makes its next turn quick. The provider is
+    /// not called, and the model will see no trace. That turn may have other settings.
+    async fn warm(&mut self, _settings: &Settings) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// Waits until what the last mark names is on disk.
     async fn settle(&mut self) {}
@@ -65,6 +72,7 @@ impl End {
 pub struct Berth {
     /// For what the agent does apart from its reply.
     pub journal: Journal,
+    pub approvals: Approvals,
     pub screen: Screen,
     pub uplink: Uplink,
 }

@@ -136,8 +136,17 @@ impl Rig {
         serde_json::from_value(order).unwrap()
     }
 
-    pub async fn offer(&self, order: &Order) -> Receipt {
+    pub async fn set_agent(&self) {
         self.link.call::<()>(Method::PUT, "/agent", &self.agent).await.unwrap();
+    }
+
+    pub async fn warm(&self) {
+        self.set_agent().await;
+        within("warming", self.link.call::<()>(Method::POST, "/agent/warm", &())).await.unwrap();
+    }
+
+    pub async fn offer(&self, order: &Order) -> Receipt {
+        self.set_agent().await;
         within("a receipt", self.link.call(Method::POST, "/turns", order)).await.unwrap()
     }
 
@@ -172,10 +181,10 @@ impl Rig {
         entry
     }
 
-    pub async fn until(&mut self, wanted: impl Fn(&Event) -> bool) {
+    pub async fn until(&mut self, wanted: impl Fn(&Event) -> bool) -> Event {
         loop {
             match self.next().await.event {
-                event if wanted(&event) => return,
+                event if wanted(&event) => return event,
                 Event::Result(outcome) => panic!("the turn ended first: {outcome:?}"),
                 _ => {}
             }

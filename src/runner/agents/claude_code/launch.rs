@@ -1,11 +1,14 @@
 //! Starting the CLI with no dialog, and knowing when it takes input.
 
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use pty_process::Command;
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
 use super::request::CONDUIT;
@@ -13,7 +16,7 @@ use super::server::{self, Signal};
 use super::transcript::Transcript;
 use super::unwritable;
 use crate::failure::{Code, Failure};
-use crate::link::{Agent, place};
+use crate::link::{Agent, Transport, place};
 use crate::runner::agents::{Berth, environment};
 use crate::runner::client_tools::{self, ClientTools};
 use crate::runner::loopback::Loopback;
@@ -30,6 +33,8 @@ const DUMMY_KEY: &str = "sandbox-has-no-key";
 const UNFIT_TOOLS: &str =
     "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
 const START_LIMIT: Duration = Duration::from_secs(120);
+/// A CLI that takes a paste does so within some tens of milliseconds.
+const PASTE_LIMIT: Duration = Duration::from_secs(20);
 /// A CLI that has shown something and then only waited for keys this long, without being ready, is in a dialog.
 const DIALOG_AFTER: Duration = Duration::from_secs(3);
 /// The longest time that a timer of the CLI can be set to: 24 days.
@@ -65,6 +70,15 @@ const VARIABLES: &[(&str, &str)] = &[
     ("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT", "0"),
 ];
 
+/// How far a process has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Started,
+    /// In a turn that only the CLI knows of, or after it.
+    Rehearsing,
+    Used,
+}
+
 /// One run of the CLI.
 pub struct Process {
     pub terminal: Terminal,
@@ -73,6 +87,9 @@ pub struct Process {
     pub client_tools: ClientTools,
     /// Whether it was started with a model other than its default.
     pub has_model: bool,
+    pub stage: Stage,
+    /// Its standard input, if that is not the terminal.
+    pipe: Option<pipe::Sender>,
     _port: Loopback,
 }
 
@@ -92,17 +109,60 @@ impl Process {
         let port = Loopback::serve(router.merge(client_tools.router())).await.map_err(Failure::internal)?;
         write_files(&port.url).map_err(unwritable)?;
         berth.screen.clear();
-        let terminal = Terminal::spawn(command(agent, &port.url, &transcript, settings), berth).map_err(|error| {
+        let (mut command, mut pipe) = (command(agent, &port.url, &transcript, settings), None);
+        if agent.transport == Transport::Pipes {
+            let (sender, receiver) = pipe::pipe().map_err(Failure::internal)?;
+            // The mod and the model calls tell all that the output would.
+            command = command.args(["-p", "--verbose", "--input-format=stream-json", "--output-format=stream-json"]);
+            command = command.stdin(receiver.into_blocking_fd().map_err(Failure::internal)?).stdout(Stdio::null());
+            pipe = Some(sender);
+        }
+        let terminal = Terminal::spawn(command, berth).map_err(|error| {
             let advice = "Check `[agents.claude-code] path`, and that the image has glibc.";
             Failure::new(Code::AgentFailed, format!("Claude Code cannot be started: {error}. {advice}"))
         })?;
         tokio::select! {
-            ready = ready(&terminal, berth) => ready?,
+            // A pipe keeps what is sent early.
+            ready = async { if pipe.is_some() { Ok(()) } else { ready(&terminal, berth).await } } => ready?,
             exit = terminal.exited() => {
                 return Err(berth.screen.failure(&format!("Claude Code ended while it started: {}.", exit.reason)));
             }
         }
-        Ok(Self { terminal, transcript, signals, client_tools, has_model: settings.model.is_some(), _port: port })
+        Ok(Self {
+            terminal,
+            transcript,
+            signals,
+            client_tools,
+            has_model: settings.model.is_some(),
+            stage: Stage::Started,
+            pipe,
+            _port: port,
+        })
+    }
+
+    pub async fn submit(&mut self, placeholder: &str) {
+        let message = json!({"type": "user", "message": {"role": "user", "content": placeholder}});
+        self.send(&format!("\x1b[200~{placeholder}\x1b[201~\r"), message).await;
+    }
+
+    /// Interrupts the turn.
+    pub async fn escape(&mut self) {
+        let id = uuid::Uuid::new_v4().to_string();
+        self.send("\x1b", json!({"type": "control_request", "request_id": id, "request": {"subtype": "interrupt"}}))
+            .await;
+    }
+
+    /// How long it may take to ask for a prompt that was submitted.
+    pub fn patience(&self) -> Duration {
+        if self.pipe.is_some() { START_LIMIT } else { PASTE_LIMIT }
+    }
+
+    async fn send(&mut self, keys: &str, message: Value) {
+        match &mut self.pipe {
+            // A CLI that reads no more has ended, which its terminal reports.
+            Some(pipe) => drop(pipe.write_all(format!("{message}\n").as_bytes()).await),
+            None => self.terminal.press(keys).await,
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The `claude-code` agent: the real CLI in a PTY.
+//! The `claude-code` agent: the real CLI, in a PTY or on pipes.
 //!
 //! A mod inside the CLI supplies each prompt and reports tool results and the turn's end. Every model call passes
 //! through the runner, which adds the turn's settings on the way out and taps the reply on the way back.
@@ -21,7 +21,7 @@ use async_trait::async_trait;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use self::launch::Process;
+use self::launch::{Process, Stage};
 use self::transcript::Transcript;
 use super::{Berth, Context, Driver, End};
 use crate::failure::{Code, Failure};
@@ -37,7 +37,7 @@ pub struct ClaudeCode {
     agent: Agent,
     berth: Berth,
     process: Option<Process>,
-    /// Where `process` stands. None in the middle of a run.
+    /// Where `process` stands, or the next one will. None for a given history, and in the middle of a run.
     place: Option<Place>,
     /// What the next process starts from.
     start: history::Start,
@@ -62,27 +62,54 @@ impl ClaudeCode {
 #[async_trait]
 impl Driver for ClaudeCode {
     async fn seek(&mut self, context: Context) -> bool {
-        let start = match context {
+        let live = self.process.as_ref().filter(|process| !process.terminal.has_exited());
+        match context {
             Context::Unmarked => return false,
             Context::History(messages) => {
-                self.stop().await;
-                Some(history::Start { messages, ..Default::default() })
+                // A rehearsal has shown the CLI an empty workspace, with no CLAUDE.md.
+                let is_blank = |stage| stage == Stage::Started || (stage == Stage::Rehearsing && workspace_is_empty());
+                if !(messages.is_empty() && self.place.is_none() && live.is_some_and(|process| is_blank(process.stage)))
+                {
+                    self.stop().await;
+                    self.start = history::Start { messages, ..Default::default() };
+                }
             }
             Context::Mark(Mark(mark)) => {
                 let Ok(place) = serde_json::from_value::<Place>(mark) else { return false };
-                let alive = self.process.as_ref().is_some_and(|process| !process.terminal.has_exited());
-                if alive && self.place.as_ref() == Some(&place) {
-                    return true;
+                if live.is_none() || self.place.as_ref() != Some(&place) {
+                    self.stop().await;
+                    let wanted = place.clone();
+                    let Ok(Some(start)) = tokio::task::spawn_blocking(|| transcript::restore(wanted)).await else {
+                        return false;
+                    };
+                    (self.start, self.place) = (start, Some(place));
                 }
-                self.stop().await;
-                tokio::task::spawn_blocking(move || transcript::restore(place)).await.ok().flatten()
             }
-        };
-        start.map(|start| self.start = start).is_some()
+        }
+        true
+    }
+
+    /// A process's first turn loads code and gathers what it tells the model of its surroundings. So a blank one is
+    /// given a turn of nothing, which the runner answers by itself and takes out of later model calls.
+    async fn warm(&mut self, settings: &Settings) -> Result<(), Failure> {
+        // Open calls need their results before a process can resume.
+        if self.process.is_some() || !self.start.open.is_empty() {
+            return Ok(());
+        }
+        let (transcript, _) = std::mem::take(&mut self.start).write(Vec::new()).map_err(unwritable)?;
+        let mut process = Process::launch(&self.agent, &self.berth, transcript, settings).await?;
+        if self.place.is_none() && workspace_is_empty() {
+            process.stage = Stage::Rehearsing;
+            let mut reply = Reply::new(Default::default(), Default::default(), &[], false);
+            reply.halt().cancel();
+            turn::run(&mut process, &self.berth, &[], Vec::new(), settings, &mut reply).await?;
+        }
+        self.process = Some(process);
+        Ok(())
     }
 
     async fn run(&mut self, input: Vec<Message>, settings: Arc<Settings>, reply: &mut Reply) -> Result<End, Failure> {
-        let before = self.place.take();
+        let before = self.place.take().filter(|_| self.process.is_some());
         let (mut process, input) = match self.process.take() {
             Some(process) => (process, input),
             None => {
@@ -94,6 +121,7 @@ impl Driver for ClaudeCode {
                 }
             }
         };
+        process.stage = Stage::Used;
         let open = before.as_ref().map_or(&[][..], |place| &place.open);
         match turn::run(&mut process, &self.berth, open, input, &settings, reply).await {
             Ok((end, place)) => {
@@ -134,6 +162,10 @@ async fn settle(transcript: &mut Transcript, place: Option<&Place>) {
     {
         tracing::warn!("the transcript lacks the end of the last turn, which will be restored from its history");
     }
+}
+
+fn workspace_is_empty() -> bool {
+    std::fs::read_dir(crate::link::place::WORKSPACE).is_ok_and(|mut entries| entries.next().is_none())
 }
 
 fn unwritable(error: std::io::Error) -> Failure {

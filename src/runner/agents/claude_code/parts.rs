@@ -105,44 +105,54 @@ fn directory() -> PathBuf {
 pub fn expand(messages: Vec<Value>) -> Vec<Value> {
     let mut expanded: Vec<Value> = Vec::with_capacity(messages.len());
     for mut message in messages {
-        if !matches!(message["role"].as_str(), Some("user" | "assistant")) {
-            expanded.push(message);
-            continue;
-        }
-        let (mut content, mut after, mut cache) = (Vec::new(), Vec::new(), None);
-        for mut block in blocks(message["content"].take()) {
-            cache = block.as_object_mut().and_then(|block| block.shift_remove("cache_control")).or(cache);
-            if block["type"] == "tool_result" && !block["content"].is_null() {
-                let mut inner: Vec<_> = blocks(block["content"].take()).into_iter().flat_map(expand_block).collect();
-                after.extend(inner.drain(inner.iter().position(Value::is_null).unwrap_or(inner.len())..));
-                block["content"] = inner.into();
-            }
-            content.extend(expand_block(block));
-        }
-        content.extend(after);
-        content.retain(|block| !block.is_null());
-        // A system message may be followed only by the assistant.
-        if content.is_empty() && expanded.last().is_some_and(|last| last["role"] == "system") {
-            content.push(text_block(NO_CONTENT));
-        }
-        match expanded.last_mut().filter(|last| last["role"] == message["role"]) {
-            Some(last) => last["content"].as_array_mut().into_iter().for_each(|last| last.append(&mut content)),
-            None if content.is_empty() => {}
+        let (mut content, cache) = expand_content(message["content"].take());
+        // Where a message has vanished, its neighbours are joined. A system message may be followed only by the
+        // assistant, so the user's further words go before it.
+        let passes_system = message["role"] == "user" && expanded.last().is_some_and(|last| last["role"] == "system");
+        let neighbour = expanded.len().checked_sub(1 + usize::from(passes_system));
+        let at = match neighbour.filter(|&at| expanded[at]["role"] == message["role"]) {
+            None if content.is_empty() && message["role"] != "system" => match expanded.len().checked_sub(1) {
+                Some(last) if cache.is_some() => {
+                    content = blocks(expanded[last]["content"].take());
+                    last
+                }
+                _ => continue,
+            },
             None => {
-                message["content"] = content.into();
                 expanded.push(message);
+                expanded.len() - 1
             }
-        }
-        let last_block =
-            expanded.last_mut().and_then(|last| last["content"].as_array_mut()?.last_mut()?.as_object_mut());
-        if let (Some(block), Some(cache)) = (last_block, cache) {
+            Some(at) => {
+                content.splice(..0, blocks(expanded[at]["content"].take()));
+                let fields = message.as_object().cloned().unwrap_or_default();
+                expanded[at].as_object_mut().into_iter().for_each(|joined| joined.extend(fields.clone()));
+                at
+            }
+        };
+        if let (Some(block), Some(cache)) = (content.last_mut().and_then(Value::as_object_mut), cache) {
             block.insert("cache_control".into(), cache);
         }
+        expanded[at]["content"] = content.into();
     }
     if expanded.first().is_some_and(|first| first["role"] == "assistant") {
         expanded.insert(0, json!({"role": "user", "content": NO_CONTENT}));
     }
     expanded
+}
+
+/// A message's blocks, and the mark up to which the provider is to cache.
+fn expand_content(content: Value) -> (Vec<Value>, Option<Value>) {
+    let (mut expanded, mut after, mut cache) = (Vec::new(), Vec::new(), None);
+    for mut block in blocks(content) {
+        cache = block.as_object_mut().and_then(|block| block.shift_remove("cache_control")).or(cache);
+        if block["type"] == "tool_result" && !block["content"].is_null() {
+            let mut inner: Vec<_> = blocks(block["content"].take()).into_iter().flat_map(expand_block).collect();
+            after.extend(inner.drain(inner.iter().position(Value::is_null).unwrap_or(inner.len())..));
+            block["content"] = inner.into();
+        }
+        expanded.extend(expand_block(block));
+    }
+    (expanded.into_iter().chain(after).filter(|block| !block.is_null()).collect(), cache)
 }
 
 /// Divides a text block at its tokens. Null stands where [`USER`] did.

@@ -29,6 +29,7 @@ async function connect($) {
 export function register(on) {
   let cue = {};
   let lastRow;
+  let permits = 0;
   let connected = false;
 
   on("prompt.submit", async ($, e, next) => {
@@ -46,12 +47,19 @@ export function register(on) {
     return yield* next({ ...e, model: cue.model ?? e.model, ...(cue.effort && { effort: cue.effort }) });
   });
 
-  // The sandbox is the boundary, and nobody is there to answer a question.
+  // The CLI never asks at its terminal: the runner decides. A hook that fails would let the tool run.
   on("tool.check", async ($, e, next) => {
-    await report($, { type: "tool_start" });
     const verdict = await next(e);
-    return verdict.decision === "ask" ? { decision: "allow" } : verdict;
-  });
+    if (verdict.decision === "deny") return verdict;
+    const call = { key: ++permits, name: e.tool, input: e.input };
+    for (;;) {
+      const permit = JSON.parse((await post($, "/mod/permit", call)).text);
+      if (permit) return permit;
+    }
+  }).catch(() => ({ decision: "deny", reason: "The call could not be put to the runner." }));
+
+  // The process may go on with any model.
+  on("prompt.attachment", { type: "model" }, ($, e, next) => (cue.rehearsal ? { text: null } : next(e)));
 
   on("session.append", async ($, e, next) => {
     const stored = await next(e);

@@ -1,6 +1,8 @@
-//! What the CLI calls on its loopback port: the provider's API, and the mod's two routes.
+//! What the CLI calls on its loopback port: the provider's API, and the mod's routes.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
@@ -8,14 +10,23 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, post};
 use axum::{Json, Router};
 use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use super::exchange::{self, Caller};
 use super::provider::refusal;
+use super::request::CONDUIT;
 use crate::runner::agents::Berth;
+use crate::runner::approvals::Approvals;
+use crate::runner::lock;
 use crate::runner::uplink::{ModelCall, Uplink};
 use crate::turn::Usage;
+
+/// A request of the mod may take ten minutes at most, so it asks again for an approval that takes longer.
+const PERMIT_POLL: Duration = Duration::from_secs(240);
 
 /// What a process has to say to the running turn, in order.
 pub enum Signal {
@@ -25,6 +36,8 @@ pub enum Signal {
     Used(Usage),
     Cue(oneshot::Sender<Cue>),
     Report(Report),
+    /// A tool is about to run, or to wait for its approval.
+    ToolStart,
 }
 
 /// What the mod is to put into the turn.
@@ -33,12 +46,12 @@ pub struct Cue {
     pub text: Option<String>,
     pub model: Option<String>,
     pub effort: Option<&'static str>,
+    pub rehearsal: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Report {
-    ToolStart,
     ToolResult { id: String, text: String, is_error: bool },
     System { subtype: String, text: String },
     Dialog,
@@ -49,6 +62,19 @@ struct Server {
     signals: mpsc::Sender<Signal>,
     uplink: Uplink,
     session: String,
+    approvals: Approvals,
+    /// The approvals that the mod is waiting for, by its key.
+    permits: Mutex<HashMap<u64, Permit>>,
+}
+
+type Permit = Shared<BoxFuture<'static, Result<(), String>>>;
+
+#[derive(Deserialize)]
+struct Proposal {
+    key: u64,
+    name: String,
+    #[serde(default)]
+    input: Value,
 }
 
 pub fn router(berth: &Berth, session: &str) -> (Router, mpsc::Receiver<Signal>) {
@@ -56,8 +82,15 @@ pub fn router(berth: &Berth, session: &str) -> (Router, mpsc::Receiver<Signal>) 
     let router = Router::new()
         .route("/v1/{*path}", any(model))
         .route("/mod/cue", post(cue))
+        .route("/mod/permit", post(permit))
         .route("/mod/report", post(report))
-        .with_state(Arc::new(Server { signals, uplink: berth.uplink.clone(), session: session.to_owned() }));
+        .with_state(Arc::new(Server {
+            signals,
+            uplink: berth.uplink.clone(),
+            session: session.to_owned(),
+            approvals: berth.approvals.clone(),
+            permits: Mutex::default(),
+        }));
     (router, receiver)
 }
 
@@ -91,6 +124,20 @@ async fn cue(State(server): State<Arc<Server>>) -> Response {
     let (sender, cue) = oneshot::channel();
     let _ = server.signals.send(Signal::Cue(sender)).await;
     cue.await.map(Json).map_err(|_| StatusCode::GONE).into_response()
+}
+
+/// The verdict on a tool call, or null if there is none yet.
+async fn permit(State(server): State<Arc<Server>>, Json(Proposal { key, name, input }): Json<Proposal>) -> Json<Value> {
+    if name == CONDUIT {
+        return Json(json!({"decision": "allow"}));
+    }
+    let _ = server.signals.send(Signal::ToolStart).await;
+    let approvals = server.approvals.clone();
+    let ask = || async move { approvals.ask(&name, input).await }.boxed().shared();
+    let permit = lock(&server.permits).entry(key).or_insert_with(ask).clone();
+    let Ok(verdict) = tokio::time::timeout(PERMIT_POLL, permit).await else { return Json(Value::Null) };
+    lock(&server.permits).remove(&key);
+    Json(verdict.map_or_else(|reason| json!({"decision": "deny", "reason": reason}), |()| json!({"decision": "allow"})))
 }
 
 async fn report(State(server): State<Arc<Server>>, Json(report): Json<Report>) {

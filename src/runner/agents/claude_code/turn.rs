@@ -8,7 +8,7 @@ use axum::response::IntoResponse;
 use tokio::time::{sleep, timeout};
 
 use super::exchange::{self, Caller};
-use super::launch::{self, PLACEHOLDER, Process};
+use super::launch::{self, PLACEHOLDER, Process, Stage};
 use super::message::{Answer, Block};
 use super::request::{CONDUIT, Request};
 use super::server::{Cue, Report, Signal};
@@ -20,8 +20,6 @@ use crate::runner::reply::{Reply, clip};
 use crate::runner::uplink::ModelCall;
 use crate::turn::{Effort, Event, Message, Settings, StopReason, ToolCall};
 
-/// A CLI that takes a paste does so within some tens of milliseconds.
-const PASTE_LIMIT: Duration = Duration::from_secs(20);
 const TRANSCRIPT_LIMIT: Duration = Duration::from_secs(5);
 /// The mod hears of a dialog before it is drawn.
 const DRAWING: Duration = Duration::from_millis(200);
@@ -65,7 +63,7 @@ pub async fn run(
         }
         prompt = Some(parts::prompt(input).map_err(unwritable)?);
         let text = placeholder.insert(format!("{PLACEHOLDER}{}", uuid::Uuid::new_v4().simple()));
-        process.terminal.press(&format!("\x1b[200~{text}\x1b[201~\r")).await;
+        process.submit(text).await;
     } else {
         for (id, text, is_error) in parts::results(open, input).map_err(unwritable)? {
             process.client_tools.answer(id, text, is_error);
@@ -79,6 +77,7 @@ pub async fn run(
         berth.screen.failure(&format!("Claude Code ended in the turn: {}.", process.terminal.exited().await.reason))
     };
     let (mut in_tool, mut escaped) = (false, false);
+let patience = process.patience();
     let row = loop {
         if !turn.calls.is_empty() && turn.running.is_empty() && !escaped {
             break turn.calls.last().filter(|_| !turn.mixed).map(|call| call.id.clone());
@@ -90,17 +89,18 @@ pub async fn run(
             // With no tool running, a halt is met at the next model call: ESC would put the prompt back in the box.
             () = halt.cancelled(), if in_tool && !escaped && !turn.running.is_empty() => {
                 escaped = true;
-                process.terminal.press("\x1b").await;
+                process.escape().await;
                 continue;
             }
-            () = sleep(PASTE_LIMIT), if prompt.is_some() => {
+            () = sleep(patience), if prompt.is_some() => {
                 return Err(berth.screen.failure("Claude Code did not take the prompt."));
             }
         };
         match signal {
             Signal::Cue(cue) => {
                 let model = settings.model.clone().or_else(|| process.has_model.then(|| DEFAULT_MODEL.to_owned()));
-                let _ = cue.send(Cue { text: prompt.take(), model, effort: settings.effort.map(level) });
+                let (effort, rehearsal) = (settings.effort.map(level), process.stage == Stage::Rehearsing);
+                let _ = cue.send(Cue { text: prompt.take(), model, effort, rehearsal });
             }
             Signal::Call(call, caller) => tokio::select! {
                 relayed = turn.relay(*call, caller) => {
@@ -110,7 +110,7 @@ pub async fn run(
                 }
                 _ = process.terminal.exited() => return Err(died(process).await),
             },
-            Signal::Report(Report::ToolStart) => in_tool = true,
+            Signal::ToolStart => in_tool = true,
             Signal::Used(usage) => turn.reply.used(usage).await,
             Signal::Report(Report::ToolResult { id, text, is_error }) => {
                 if turn.running.remove(&id) {

@@ -100,8 +100,16 @@ impl Driver for Shell {
         }
         reply.next_message();
         for message in input.iter().filter(|message| matches!(message, Message::User { .. })) {
-            let status = self.execute(&message.text(), reply).await;
-            match status.map_err(|e| Failure::new(Code::AgentFailed, format!("The shell cannot be run: {e:#}")))? {
+            let command = message.text();
+            if let Err(reason) = self.berth.approvals.ask("shell", serde_json::json!({ "command": command })).await {
+                if reply.halt().is_cancelled() {
+                    return Ok(End::new(StopReason::Interrupted));
+                }
+                reply.text(&format!("[denied: {reason}]\n")).await;
+                continue;
+            }
+            let status = self.execute(&command, reply).await;
+            match status.map_err(cannot_run)? {
                 None => return Ok(End::new(StopReason::Interrupted)),
                 Some(0) => {}
                 Some(status) => {
@@ -113,6 +121,13 @@ impl Driver for Shell {
         Ok(End::new(StopReason::EndTurn))
     }
 
+    async fn warm(&mut self, _: &Settings) -> Result<(), Failure> {
+        if self.terminal.is_none() {
+            self.terminal = Some(self.start().map_err(cannot_run)?);
+        }
+        Ok(())
+    }
+
     async fn stop(&mut self) {
         if let Some(terminal) = self.terminal.take() {
             // An interactive shell ignores TERM, and would pass HUP on to its jobs before they got their TERM.
@@ -120,4 +135,8 @@ impl Driver for Shell {
             let _ = timeout(PATIENCE, terminal.exited()).await;
         }
     }
+}
+
+fn cannot_run(error: anyhow::Error) -> Failure {
+    Failure::new(Code::AgentFailed, format!("The shell cannot be run: {error:#}"))
 }
