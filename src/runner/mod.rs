@@ -12,6 +12,7 @@ mod journal;
 mod loopback;
 mod marks;
 mod processes;
+mod proxy;
 pub mod relay;
 mod reply;
 mod routes;

@@ -36,6 +36,7 @@ pub fn router(turns: Arc<Turns>) -> Router {
         .route("/logs", get(logs))
         .with_state(turns.clone())
         .merge(super::workspace::router())
+        .merge(turns.berth.servers.router())
         .layer(middleware::from_fn_with_state(turns, settle_before_copying))
         .layer(DefaultBodyLimit::max(MAX_ORDER_BYTES))
 }
@@ -52,7 +53,14 @@ async fn hello(State(turns): Runner) -> Json<Hello> {
 }
 
 async fn set_agent(State(turns): Runner, agent: Result<Json<Agent>, JsonRejection>) -> Result<StatusCode, Refusal> {
-    turns.set_agent(agent.map_err(unreadable)?.0);
+    let (Json(agent), berth) = (agent.map_err(unreadable)?, &turns.berth);
+    if agent.proxy {
+        super::proxy::start(&berth.uplink).await;
+    }
+    let env = super::agents::environment().into_iter().map(|(name, value)| (name.to_owned(), value));
+    let journal = berth.journal.clone();
+    berth.servers.start(&agent.mcp, env.chain(agent.env.clone()).collect(), move |event| _ = journal.push(event));
+    turns.set_agent(agent);
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -50,10 +50,15 @@ impl Uplink {
         self.drops.load(Ordering::Relaxed)
     }
 
+    /// Waits for a gateway.
+    pub async fn link(&self) -> Option<Link> {
+        let mut links = self.link.subscribe();
+        links.wait_for(|link| link.as_ref().is_some_and(|link| !link.is_closed())).await.ok()?.clone()
+    }
+
     /// Passes a call to the gateway's model proxy. While there is no gateway, the call waits for the next one.
     pub async fn call_model(&self, call: &ModelCall) -> Result<Response<Body>, link::Error> {
         let path = call.uri.path_and_query().map_or("/", |path| path.as_str());
-        let mut links = self.link.subscribe();
         loop {
             let request = Request::builder().method(&call.method).uri(format!("/model{path}"));
             let mut request =
@@ -64,8 +69,7 @@ impl Uplink {
                 request.headers_mut().remove(name);
             }
             request.headers_mut().remove(header::ACCEPT_ENCODING);
-            let up = links.wait_for(|link| link.as_ref().is_some_and(|link| !link.is_closed())).await;
-            let link = up.ok().and_then(|link| link.clone()).ok_or(link::Error::Down)?;
+            let link = self.link().await.ok_or(link::Error::Down)?;
             match link.send(request).await {
                 Err(_) if link.is_closed() => {}
                 answer => return answer,

@@ -75,6 +75,8 @@ pub struct Berth {
     pub approvals: Approvals,
     pub screen: Screen,
     pub uplink: Uplink,
+    /// The session's MCP servers.
+    pub servers: crate::mcp::Hub,
 }
 
 pub fn driver(agent: Agent, berth: Berth) -> Box<dyn Driver> {
@@ -85,10 +87,13 @@ pub fn driver(agent: Agent, berth: Berth) -> Box<dyn Driver> {
 }
 
 /// What every agent's environment has, over that of the sandbox's image.
-fn environment() -> [(&'static str, String); 3] {
+pub fn environment() -> Vec<(&'static str, String)> {
     let inherited = |name, default: &str| (name, std::env::var(name).unwrap_or_else(|_| default.to_owned()));
     let path = inherited("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
     [("HOME", place::HOME.to_owned()), path, inherited("LANG", "C.UTF-8")]
+        .into_iter()
+        .chain(super::proxy::variables())
+        .collect()
 }
 
 /// The runner's own directory in the agent's home.

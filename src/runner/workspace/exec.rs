@@ -36,6 +36,7 @@ pub async fn run(Json(exec): Json<Exec>) -> Result<Json<Executed>, Refusal> {
 
     let mut command = Command::new(program);
     command.args(arguments).current_dir(guest::workspace()).process_group(0).env("HOME", guest::home());
+    command.envs(crate::runner::proxy::variables());
     if std::env::var_os("PATH").is_none() {
         command.env("PATH", DEFAULT_PATH);
     }

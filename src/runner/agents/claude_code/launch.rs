@@ -11,7 +11,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
-use super::request::CONDUIT;
 use super::server::{self, Signal};
 use super::transcript::Transcript;
 use super::unwritable;
@@ -70,6 +69,9 @@ const VARIABLES: &[(&str, &str)] = &[
     ("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT", "0"),
 ];
 
+/// An MCP server's name and URL.
+type Server = (&'static str, String);
+
 /// How far a process has come.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -107,9 +109,11 @@ impl Process {
         let client_tools = ClientTools::default();
         let (router, signals) = server::router(berth, &transcript.session);
         let port = Loopback::serve(router.merge(client_tools.router())).await.map_err(Failure::internal)?;
-        write_files(&port.url).map_err(unwritable)?;
+        let mut servers = vec![(client_tools::SERVER, format!("{}{}", port.url, client_tools::PATH))];
+        servers.extend(berth.servers.url().await.map(|url| (crate::mcp::AGENT_SERVER, url)));
+        write_files(&port.url, &servers).map_err(unwritable)?;
         berth.screen.clear();
-        let (mut command, mut pipe) = (command(agent, &port.url, &transcript, settings), None);
+        let (mut command, mut pipe) = (command(agent, &port.url, &servers, &transcript, settings), None);
         if agent.transport == Transport::Pipes {
             let (sender, receiver) = pipe::pipe().map_err(Failure::internal)?;
             // The mod and the model calls tell all that the output would.
@@ -166,14 +170,14 @@ impl Process {
     }
 }
 
-fn command(agent: &Agent, url: &str, transcript: &Transcript, settings: &Settings) -> Command {
-    let conduit = json!({"type": "http", "url": format!("{url}{}", client_tools::PATH), "alwaysLoad": true});
+fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript, settings: &Settings) -> Command {
+    let servers = servers.iter().map(|(name, url)| (*name, json!({"type": "http", "url": url, "alwaysLoad": true})));
     let denied = agent.deny_tools.iter().fold(UNFIT_TOOLS.to_owned(), |list, tool| list + "," + tool);
     let mut arguments = vec![
         format!("--{}={}", if transcript.exists() { "resume" } else { "session-id" }, transcript.session),
         format!("--plugin-dir={MOD_DIR}"),
         format!("--settings={}", json!({"skipDangerousModePermissionPrompt": true, "disableAllHooks": false})),
-        format!("--mcp-config={}", json!({"mcpServers": {client_tools::SERVER: conduit}})),
+        format!("--mcp-config={}", json!({"mcpServers": Value::from_iter(servers)})),
         format!("--add-dir={}", place::WORKSPACE),
         format!("--disallowedTools={denied}"),
         // Without this a resumed session takes the model of its last turn.
@@ -196,7 +200,7 @@ fn command(agent: &Agent, url: &str, transcript: &Transcript, settings: &Setting
         .env("CLAUDE_CONFIG_DIR", config_dir())
 }
 
-fn write_files(url: &str) -> io::Result<()> {
+fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
     let (config, module) = (config_dir(), Path::new(MOD_DIR));
     // What a killed CLI leaves: a status that would pass for the new one's, and a lock that it would wait for.
     let _ = fs::remove_dir_all(config.join("sessions"));
@@ -213,7 +217,7 @@ fn write_files(url: &str) -> io::Result<()> {
     let register = include_str!("register.js")
         .replace("{{RUNNER}}", url)
         .replace("{{PLACEHOLDER}}", PLACEHOLDER)
-        .replace("{{CONDUIT}}", CONDUIT);
+        .replace("{{SERVERS}}", &Vec::from_iter(servers.iter().map(|(name, _)| *name)).join(" "));
     for (file, content) in [
         (config.join(".claude.json"), state.to_string()),
         (module.join(".claude-plugin/plugin.json"), json!({"name": "moorage", "version": "1.0.0"}).to_string()),

@@ -2,6 +2,7 @@
 
 const RUNNER = "{{RUNNER}}";
 const PLACEHOLDER = "{{PLACEHOLDER}}";
+const SERVERS = "{{SERVERS}}".split(" ");
 
 const post = ($, path, body) =>
   $.http.fetch(RUNNER + path, {
@@ -20,7 +21,8 @@ const textOf = (content) =>
 // A turn does not wait for the MCP servers, and a conversation keeps the tools that it began with.
 async function connect($) {
   for (let waited = 0; waited < 5000; waited += 5) {
-    if ((await $.tool.list()).some((tool) => tool.name === "{{CONDUIT}}")) break;
+    const tools = await $.tool.list();
+    if (SERVERS.every((server) => tools.some((tool) => tool.name.startsWith(`mcp__${server}__`)))) break;
     await $.clock.sleep(5);
   }
   return true;

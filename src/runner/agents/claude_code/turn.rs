@@ -77,7 +77,7 @@ pub async fn run(
         berth.screen.failure(&format!("Claude Code ended in the turn: {}.", process.terminal.exited().await.reason))
     };
     let (mut in_tool, mut escaped) = (false, false);
-let patience = process.patience();
+    let patience = process.patience();
     let row = loop {
         if !turn.calls.is_empty() && turn.running.is_empty() && !escaped {
             break turn.calls.last().filter(|_| !turn.mixed).map(|call| call.id.clone());
