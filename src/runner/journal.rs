@@ -28,12 +28,18 @@ struct Kept {
     trimmed: u64,
     bytes: usize,
     turn: Option<TurnId>,
+    sealed: bool,
 }
 
 impl Journal {
     /// Entries belong to `turn` from here to its result.
     pub fn open_turn(&self, turn: TurnId) {
         self.kept.send_modify(|kept| kept.turn = Some(turn));
+    }
+
+    /// Nothing more is added. A turn that the sandbox's end cuts short must not look as if it had ended.
+    pub fn seal(&self) {
+        self.kept.send_modify(|kept| kept.sealed = true);
     }
 
     /// Waits until the journal is not full.
@@ -47,7 +53,9 @@ impl Journal {
         self.kept.send_modify(|kept| {
             let turn = if matches!(event, Event::Result(_)) { kept.turn.take() } else { kept.turn.clone() };
             number = kept.trimmed + kept.lines.len() as u64 + 1;
-            if let Ok(mut line) = serde_json::to_vec(&Entry { number, turn, event }) {
+            if !kept.sealed
+                && let Ok(mut line) = serde_json::to_vec(&Entry { number, turn, event })
+            {
                 line.push(b'\n');
                 kept.bytes += line.len();
                 kept.lines.push_back(line);

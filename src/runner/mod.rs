@@ -59,6 +59,7 @@ async fn serve(owns_sandbox: bool) -> anyhow::Result<()> {
     let turns = Arc::new(turns::Turns::new(agents::Berth::default()));
     tokio::spawn(turns.berth.uplink.clone().keep(routes::router(turns.clone())));
     terminate.recv().await;
+    turns.berth.journal.seal();
     turns.close().await;
     if owns_sandbox {
         init::end_other_processes().await;

@@ -56,3 +56,12 @@ async fn stopping_sends_term_to_what_the_agent_has_detached() {
     assert_eq!(old.exited().await.code, Some(0));
     assert_eq!(rig.sh("cat got").await, "term\n");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_turn_that_the_sandboxs_end_cuts_short_gets_no_result() {
+    let mut rig = Rig::shell().await;
+    rig.begin("echo go; sleep 999").await;
+    rig.until(|event| matches!(event, Event::Text { .. })).await;
+    rig.sandbox.stop().await.unwrap();
+    assert!(rig.rest().await.iter().all(|entry| matches!(entry.event, Event::Text { .. })));
+}

@@ -191,6 +191,11 @@ impl Rig {
         }
     }
 
+    /// The entries up to the link's end.
+    pub async fn rest(&mut self) -> Vec<Entry> {
+        within("the journal's end", self.entries.by_ref().collect()).await
+    }
+
     /// Reads on to the next result.
     pub async fn finish(&mut self) -> Turn {
         let (mut text, mut events) = (String::new(), Vec::new());
@@ -257,7 +262,13 @@ async fn connect(sandbox: &dyn Sandbox, model: &Model, after: u64) -> (Link, Box
     let link = Link::new(stream, Side::Gateway, Router::new().fallback(proxy).with_state(model.address));
     let journal = link.request(Method::GET, &format!("/journal?after={after}"), Body::empty()).await.unwrap();
     let bytes = StreamReader::new(journal.into_body().into_data_stream().map_err(std::io::Error::other));
-    (link, FramedRead::new(bytes, LinesCodec::new()).map(|line| serde_json::from_str(&line.unwrap()).unwrap()).boxed())
+    (
+        link,
+        FramedRead::new(bytes, LinesCodec::new())
+            .take_while(|line| std::future::ready(line.is_ok()))
+            .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+            .boxed(),
+    )
 }
 
 async fn proxy(State(model): State<std::net::SocketAddr>, mut request: Request) -> Response {
