@@ -1,5 +1,7 @@
 """The official client against the union of `fs` and `probe`. Arguments: a URL, or a command to run."""
 
+# Ruff takes `mcp` for this project's own, because of src/mcp.
+# ruff: noqa: I001
 import os
 import sys
 
