@@ -104,11 +104,20 @@ async fn exec_passes_on_the_exit_code_and_keeps_control_codes_from_a_terminal() 
 #[tokio::test]
 async fn chat_goes_on_with_a_session_from_a_pipe_or_a_terminal() {
     let gateway = Gateway::with(SHELL).await;
-    let mut piped = gateway.command(&["chat", "a"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut piped = gateway
+        .command(&["chat", "a"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     piped.stdin.take().unwrap().write_all(b"WORD=kept\necho one").await.unwrap();
     assert_eq!(within("chat", piped.wait_with_output()).await.unwrap().stdout, b"one\n");
     assert_eq!(printed(&gateway, &["chat", "a", "--prompt", "echo $WORD"]).await, "kept\n");
     assert!(refused(&gateway, &["chat", "a", "-p", "coder", "--prompt", "x"], 1).await.contains("profile shell"));
+
+    turn(&gateway.new_key("other").await, "shell", "theirs", "WORD=theirs").await.ok();
+    assert_eq!(printed(&gateway, &["chat", "theirs", "--prompt", "echo $WORD"]).await, "theirs\n");
 
     let mut person = Person::runs(&gateway, &["chat", "a"]);
     person.sees("Talking to a").await;

@@ -4,6 +4,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{names, spawn};
+use crate::sandbox::engines::Engine;
 use crate::support::{ADMIN_KEY, Gateway, within};
 
 #[tokio::test]
@@ -111,4 +112,17 @@ async fn an_upload_that_breaks_off_or_is_too_large_changes_nothing() {
         assert_eq!(answer, format!("HTTP/1.1 {status}").as_bytes());
     }
     assert_eq!(gateway.exec("a", "cat f; ls -A").await["stdout"], "oldf\n");
+}
+
+#[tokio::test]
+async fn files_of_a_stopped_session_work_in_containers_too() {
+    for engine in [Engine::Podman, Engine::Docker] {
+        let gateway = Gateway::with(&engine.toml()).await;
+        spawn(&gateway, "shell", "a").await;
+        gateway.act("a", "stop").await;
+        gateway.put("/sessions/a/files/dir/f", "up").await.ok();
+        assert_eq!(gateway.exec("a", "printf ' and down' >> dir/f; ln -s /etc/passwd out").await["exit_code"], 0);
+        assert_eq!(gateway.get("/sessions/a/files/dir/f").await.body(), "up and down");
+        gateway.get("/sessions/a/files/out").await.fails(403, "permission_denied");
+    }
 }

@@ -75,9 +75,10 @@ async fn attach_passes_keys_and_sizes_and_gives_the_terminal_back() {
     person.sees("before-kept").await;
     assert!(person.terminal_is_raw());
     person
-        .types("echo $WORD $(stty size); until [ \"$(stty size)\" = '30 100' ]; do sleep 0.05; done; echo now-$WORD\r")
+        .types("echo $WORD $(stty size); until [ \"$(stty size)\" = '29 100' ]; do sleep 0.05; done; echo now-$WORD\r")
         .await;
-    person.sees("kept 40 120").await;
+    // The last row is the one that is typed in.
+    person.sees("kept 39 120").await;
     person.resizes(30, 100);
     person.sees("now-kept").await;
     person.types("\x1d").await;
@@ -113,7 +114,7 @@ async fn a_typed_turn_is_recorded_and_never_interleaved_with_one_from_the_api() 
 
     let third = tokio::spawn(turn(&gateway, "claude-code", "a", "three").send());
     ordered.reached().await;
-    person.types("meddling\x1d").await;
+    person.types("meddling\r\x1d").await;
     person.sees("Detached from a.").await;
     ordered.open();
     assert_eq!(third.await.unwrap().text(), "Third.");
