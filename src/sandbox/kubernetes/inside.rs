@@ -47,14 +47,13 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-/// `moorage runner probe ADDRESS`. A policy may come into force only just after a pod starts, so it tries for 2 s.
+/// `moorage runner probe ADDRESS`. One failure proves nothing, as a new pod's first packets may be lost.
 pub fn probe(address: &str) -> anyhow::Result<ExitCode> {
     let address: SocketAddr = address.parse()?;
-    for pause in [0, 1, 1] {
-        std::thread::sleep(Duration::from_secs(pause));
-        if TcpStream::connect_timeout(&address, Duration::from_secs(3)).is_err() {
-            return Ok(ExitCode::SUCCESS);
-        }
-    }
-    Ok(REACHED.into())
+    let reached = (0..3).any(|_| {
+        // Some network plugins put a policy in force only just after the pod has started.
+        std::thread::sleep(Duration::from_secs(1));
+        TcpStream::connect_timeout(&address, Duration::from_secs(2)).is_ok()
+    });
+    Ok(if reached { REACHED.into() } else { ExitCode::SUCCESS })
 }
