@@ -56,6 +56,20 @@ async fn the_next_gateway_adopts_a_sandbox_after_kill_9(engine: Engine) {
     assert_eq!(sh(&gateway, &id, "echo again").await, "again");
 }
 
+on!(a_term_from_outside_fails_the_running_turn: bubblewrap, docker);
+async fn a_term_from_outside_fails_the_running_turn(engine: Engine) {
+    let gateway = Gateway::with(&engine.toml()).await;
+    let id = session(&gateway, "shell").await;
+    let turn = gateway.conversation("shell").ask("touch begun; sleep 99").session(&id);
+    let term = async {
+        sh(&gateway, &id, "until test -e begun; do sleep 0.05; done").await;
+        let first = rustix::process::Pid::from_raw(host::first_process_of(&id)).unwrap();
+        rustix::process::kill_process(first, rustix::process::Signal::TERM).unwrap();
+    };
+    let (answer, ()) = tokio::join!(turn.send(), term);
+    assert_eq!(answer.code(), Some("sandbox_lost"), "{}", answer.body());
+}
+
 pub async fn open(engine: Engine, data: &Path, runner: impl AsRef<Path>) -> Arc<dyn Backend> {
     let settings = engine.toml().parse::<toml::Table>().unwrap()["sandbox"].clone().try_into().unwrap();
     moorage::sandbox::open_with_runner(&settings, data, runner.as_ref()).await.unwrap()
