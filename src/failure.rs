@@ -28,7 +28,9 @@ pub enum Code {
     ContextLengthExceeded,
     /// The provider refused its key, or there is none.
     ProviderAuth,
-    /// The provider could not be reached, or refused the call for another reason.
+    /// The provider refused the call for a reason that asking again does not cure.
+    ProviderRefused,
+    /// The provider could not be reached, or failed.
     ProviderError,
     /// The model's stream broke after the client had been sent part of it.
     StreamBroken,

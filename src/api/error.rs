@@ -36,7 +36,12 @@ impl From<Failure> for ApiError {
         // The SDKs would try these twice more, to the same end.
         let no_retry = matches!(
             failure.code,
-            Code::ProviderAuth | Code::NameTaken | Code::IdempotencyConflict | Code::InvalidOutput | Code::TurnTimeout
+            Code::ProviderAuth
+                | Code::ProviderRefused
+                | Code::NameTaken
+                | Code::IdempotencyConflict
+                | Code::InvalidOutput
+                | Code::TurnTimeout
         );
         Self { failure: Box::new(failure), session: None, no_retry }
     }
@@ -77,6 +82,7 @@ impl ApiError {
             Code::TooManySessions | Code::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
             Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Code::ProviderAuth
+            | Code::ProviderRefused
             | Code::ProviderError
             | Code::StreamBroken
             | Code::AgentFailed
