@@ -7,6 +7,7 @@ pub mod access;
 pub mod api;
 pub mod cli;
 pub mod config;
+pub mod console;
 pub mod conversation;
 pub mod egress;
 pub mod failure;

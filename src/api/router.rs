@@ -59,6 +59,7 @@ pub fn router(state: AppState) -> Router {
     let keyed = keyed().route_layer(middleware::from_fn_with_state(state.clone(), auth::authenticate));
     let api = Router::from(open().merge(keyed))
         .route("/openapi.json", axum::routing::get(async || axum::Json(specification())))
+        .merge(crate::console::router())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(metrics::count))

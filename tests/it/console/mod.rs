@@ -1,1 +1,4 @@
-//! The web console, in a real browser.
+//! The web console: its files, and the page in Chromium.
+
+mod browser;
+mod files;
