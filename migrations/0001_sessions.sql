@@ -13,6 +13,7 @@ CREATE TABLE sessions (
     issue        TEXT,
     environment  TEXT,             -- JSON; set for a session with no agent, in place of its profile's
     holder       BIGINT,           -- set while a `moorage mcp` holds it, not the gateway: its directory below mcp/
+    copying      BOOLEAN NOT NULL DEFAULT FALSE,  -- a fork that is not whole yet
     one_shot     BOOLEAN NOT NULL,
     own_tools    BOOLEAN NOT NULL,
     created_at   BIGINT NOT NULL,
@@ -39,6 +40,7 @@ CREATE UNIQUE INDEX sessions_by_name ON sessions (name, key_id) WHERE name IS NO
 CREATE INDEX sessions_by_key ON sessions (key_id, seq);
 CREATE INDEX sessions_live ON sessions (seq) WHERE state <> 'stopped';
 CREATE INDEX sessions_one_shot ON sessions (seq) WHERE one_shot;
+CREATE INDEX sessions_copying ON sessions (seq) WHERE copying;
 CREATE INDEX sessions_by_use ON sessions (used_at) WHERE name IS NULL AND workspace IS NULL;
 
 -- The turns of a session form a tree. A row with number 0 is no turn: it holds a history that the session was given.
@@ -54,6 +56,7 @@ CREATE TABLE turns (
     scope      TEXT NOT NULL,      -- JSON
     trace      TEXT NOT NULL,      -- JSON
     point      BLOB,               -- what a history that ends here looks up
+    tail       BLOB,               -- the same for one that has been trimmed
     request    BLOB,               -- what a retry looks up
     body       BLOB,
     touched    BOOLEAN NOT NULL,   -- whether the workspace could have changed by its end
@@ -64,6 +67,7 @@ CREATE TABLE turns (
 );
 CREATE INDEX turns_by_session ON turns (session_id, number);
 CREATE INDEX turns_by_point ON turns (point, seq) WHERE point IS NOT NULL;
+CREATE INDEX turns_by_tail ON turns (tail, seq) WHERE tail IS NOT NULL;
 CREATE INDEX turns_by_request ON turns (request, seq) WHERE request IS NOT NULL;
 
 -- The large parts of a turn, apart so that routing and updates never carry them.

@@ -20,22 +20,31 @@ pub enum Row {
     Earlier,
     /// It is trimmed, lacks injected context, or ends in part of a reply. Found among the tips.
     Loose,
+    /// It is trimmed, and ends at an earlier point. Found among the tails.
+    EarlierTail,
 }
 
 impl Row {
-    pub const ALL: [Self; 3] = [Self::Whole, Self::Earlier, Self::Loose];
+    pub const ALL: [Self; 4] = [Self::Whole, Self::Earlier, Self::Loose, Self::EarlierTail];
+
+    /// Whether its candidates need their [`Likeness`].
+    pub fn is_loose(self) -> bool {
+        matches!(self, Self::Loose | Self::EarlierTail)
+    }
 }
 
 /// A stored turn that a lookup found.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub session: SessionId,
+    /// The session that it was forked from.
+    pub parent: Option<SessionId>,
     pub turn: TurnId,
     pub trace: Trace,
     pub busy: bool,
     /// Whether the session holds something that no history shows: an upload, a name, injected context, a failed turn.
     pub marked: bool,
-    /// Needed for [`Row::Loose`] only.
+    /// Needed for the loose rows only.
     pub likeness: Option<Likeness>,
 }
 
@@ -82,6 +91,16 @@ pub struct Question<'a> {
     system: Digest,
 }
 
+impl Candidate {
+    fn go_on(&self, amendment: Option<Amendment>) -> Decision {
+        Decision::Continue { session: self.session.clone(), turn: self.turn.clone(), amendment }
+    }
+
+    fn fork(&self) -> Decision {
+        Decision::Fork { session: self.session.clone(), turn: self.turn.clone() }
+    }
+}
+
 impl<'a> Question<'a> {
     /// None if there is no history: such a request always starts a session.
     pub fn new(history: &'a History<'a>, scope: Scope, system: &str) -> Option<Self> {
@@ -98,42 +117,51 @@ impl<'a> Question<'a> {
         match row {
             Row::Whole | Row::Earlier => vec![self.point()],
             Row::Loose => self.scope.loose(&self.trace),
+            Row::EarlierTail => vec![self.scope.tail(&self.trace)],
         }
     }
 
     /// Applies one row to what its keys found, newest first. None means that the next row is to be tried.
     pub fn decide(&self, row: Row, found: &[Candidate]) -> Option<Decision> {
-        let go_on = |fit: &Candidate, amendment| Decision::Continue {
-            session: fit.session.clone(),
-            turn: fit.turn.clone(),
-            amendment,
-        };
-        let newest = found.first()?;
-        let only_one = |fits: &[&Candidate]| fits.iter().all(|fit| fit.session == fits[0].session);
-        let decision = match row {
-            Row::Whole => self.among_heads(found).map(|fit| go_on(fit, None)),
-            Row::Earlier => (found.len() < MAX_CANDIDATES && only_one(&found.iter().collect::<Vec<_>>()))
-                .then(|| Decision::Fork { session: newest.session.clone(), turn: newest.turn.clone() }),
-            Row::Loose => {
-                let (fits, amendments): (Vec<_>, Vec<_>) =
-                    found.iter().filter_map(|candidate| Some((candidate, self.fit(candidate, false)?))).unzip();
-                let amendment = *amendments.first()?;
-                (found.len() < MAX_CANDIDATES && only_one(&fits)).then(|| go_on(fits[0], amendment))
-            }
-        };
-        Some(decision.unwrap_or(Decision::Start))
+        let fitting = |candidate| if row.is_loose() { self.fit(candidate, false) } else { Some(None) };
+        let (fits, amendments): (Vec<_>, Vec<_>) =
+            found.iter().filter_map(|candidate| Some((candidate, fitting(candidate)?))).unzip();
+        let (newest, amendment) = (*fits.first()?, amendments[0]);
+        let is_sure = found.len() < MAX_CANDIDATES && self.are_one(&fits);
+        Some(match row {
+            Row::Whole => self.among_heads(&fits),
+            Row::Loose if is_sure => newest.go_on(amendment),
+            Row::Earlier | Row::EarlierTail if is_sure => newest.fork(),
+            _ => Decision::Start,
+        })
     }
 
-    /// Chooses among sessions that have all had exactly this history, or none if the choice would be a guess.
-    fn among_heads<'c>(&self, found: &'c [Candidate]) -> Option<&'c Candidate> {
-        let free: Vec<_> = found.iter().filter(|candidate| !candidate.busy).collect();
-        let fits = if free.is_empty() { found.iter().collect() } else { free };
-        match fits[..] {
-            [only] => Some(only),
-            // Even taking an unmarked one is a guess: its owner would then be left with the marked one.
-            _ if fits.iter().any(|fit| fit.marked) => None,
-            _ if fits.iter().all(|fit| fit.trace.system == fits[0].trace.system) => fits.first().copied(),
-            _ => fits.into_iter().find(|fit| fit.trace.system == self.system),
+    /// Whether these are one session, or branches of one person's conversation.
+    fn are_one(&self, fits: &[&Candidate]) -> bool {
+        let origin = |start: &Candidate| {
+            let mut fit = start;
+            while let Some(parent) = fits.iter().find(|other| Some(&other.session) == fit.parent.as_ref()) {
+                fit = parent;
+            }
+            fit.parent.clone().unwrap_or_else(|| fit.session.clone())
+        };
+        fits.iter().all(|fit| fit.session == fits[0].session || (self.scope.personal && origin(fit) == origin(fits[0])))
+    }
+
+    /// Chooses among sessions that have all had exactly this history.
+    fn among_heads(&self, all: &[&Candidate]) -> Decision {
+        let free: Vec<_> = all.iter().copied().filter(|candidate| !candidate.busy).collect();
+        let fits = if free.is_empty() { all } else { &free };
+        let any_marked = fits.iter().any(|fit| fit.marked);
+        if self.are_one(fits) || (!any_marked && fits.iter().all(|fit| fit.trace.system == fits[0].trace.system)) {
+            return fits[0].go_on(None);
+        }
+        // One that holds nothing but what the request shows is safe to show to anybody.
+        match fits.iter().find(|fit| !fit.marked && fit.trace.system == self.system) {
+            Some(plain) if !any_marked => plain.go_on(None),
+            // It is copied, not taken: its owner would be left with a marked one as the only fit.
+            Some(plain) if !plain.busy => plain.fork(),
+            _ => Decision::Start,
         }
     }
 
@@ -159,7 +187,7 @@ impl<'a> Question<'a> {
         if same_input(last) && same_reply(last) {
             Some(None)
         } else if same_reply(last) {
-            was_wrapped(input, &stored.input).then(|| amendment(None))
+            was_wrapped(input, &stored.input, named || self.scope.personal || last > 0).then(|| amendment(None))
         } else if stored.cut && calls.is_empty() && shown[last].input == tail[last].input {
             let part = evened(&reply);
             evened(&stored.reply).starts_with(&part).then(|| amendment(Some(solid_len(&part))))
@@ -170,13 +198,20 @@ impl<'a> Question<'a> {
 }
 
 /// Whether `sent` is `shown` with context put around it, as chat apps do with the newest message only.
-fn was_wrapped(shown: &[Message], sent: &[Message]) -> bool {
+/// Unless something else `vouches` for the match, a few words within a stranger's sentence are not enough.
+fn was_wrapped(shown: &[Message], sent: &[Message], vouches: bool) -> bool {
     let sent_text = sent.iter().map(Message::text).collect::<Vec<_>>().join("\n");
     let sent_files: Vec<_> = sent.iter().flat_map(attachments).collect();
     let within = |message: &Message| {
         let text = message.text();
+        let stands_apart = |(at, text): (usize, &str)| {
+            let before = sent_text[..at].trim_end_matches(' ').chars().next_back();
+            let after = sent_text[at + text.len()..].trim_start_matches([' ', '\r']).chars().next();
+            let is_edge = |next: Option<char>, marks: &str| next.is_none_or(|next| marks.contains(next));
+            vouches || text.len() >= 64 || (is_edge(before, "\n>:\"") && is_edge(after, "\n<\""))
+        };
         !text.trim().is_empty()
-            && sent_text.contains(text.trim())
+            && sent_text.match_indices(text.trim()).take(64).any(stands_apart)
             && attachments(message).all(|file| sent_files.contains(&file))
     };
     // The bound keeps the cost linear in the request.

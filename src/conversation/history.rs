@@ -65,6 +65,11 @@ impl Trace {
         Digest::join("chain", [self.before, self.last.input, self.last.reply])
     }
 
+    /// Whether this is one exchange on from `earlier`.
+    pub fn follows(&self, earlier: &Self) -> bool {
+        self.before == earlier.chain()
+    }
+
     pub fn then(&self, exchange: Exchange) -> Self {
         Self { before: self.chain(), previous: self.last, last: exchange, depth: self.depth + 1, ..*self }
     }

@@ -33,6 +33,11 @@ impl Scope {
         self.key("point", [trace.chain()])
     }
 
+    /// The key of a turn for a history that has lost its start.
+    pub fn tail(&self, trace: &Trace) -> Digest {
+        self.key("tail", [trace.previous.reply, trace.last.input, trace.last.reply])
+    }
+
     /// The keys of a turn at which its session can go on: the head, or a later turn that has not finished well.
     pub fn tips(&self, trace: &Trace, is_head: bool) -> Vec<Digest> {
         if is_head { [vec![self.point(trace)], self.loose(trace)].concat() } else { vec![self.asked(trace)] }

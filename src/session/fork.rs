@@ -11,6 +11,8 @@ use crate::id::{SessionId, TurnId};
 use crate::name::Name;
 use crate::store::{Change, NewTurn, SessionRecord, Turn};
 
+const COPY_LIMIT: std::time::Duration = std::time::Duration::from_mins(10);
+
 impl Sessions {
     /// Forks a session after one of its turns, or else where it stands. The fork is stopped until its first turn.
     pub async fn fork(
@@ -60,7 +62,8 @@ impl Sessions {
             if let Some(point) = point {
                 self.copy_context(point, &mut fork).await?;
             }
-            if touched { self.copy_files(parent, &fork.id).await.map(Some) } else { Ok(None) }
+            let lease = if touched { Some(self.copy_files(parent, &fork.id).await?) } else { None };
+            self.store.finish_fork(&fork.id).await.map(|()| lease)
         };
         match filled.await {
             Ok(lease) => Ok((fork.id, lease)),
@@ -104,9 +107,13 @@ impl Sessions {
                 let archive = from.link.request(Method::GET, &path, Body::empty()).await?;
                 to.link.request(Method::PUT, &path, archive.into_body()).await
             };
-            let failed =
-                |error| Failure::new(Code::SandboxUnavailable, format!("Cannot copy the {dir} for a fork: {error}"));
-            copied.await.map_err(failed)?;
+            let failed = |error: String| {
+                Failure::new(Code::SandboxUnavailable, format!("Cannot copy the {dir} for a fork: {error}"))
+            };
+            tokio::time::timeout(COPY_LIMIT, copied)
+                .await
+                .map_err(|_| failed("it took over ten minutes".into()))?
+                .map_err(|error| failed(error.to_string()))?;
         }
         Ok(to)
     }

@@ -1,6 +1,6 @@
 //! Retries: a request that comes again joins its turn, and runs again only if that did nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,15 +9,15 @@ use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 use super::reply::is_shown;
 use super::route::Request;
 use super::task::{Command, Refusal, Start};
-use super::{Attendance, Reply, Sessions, Target};
+use super::{Attendance, Reply, Sessions};
 use crate::conversation::Digest;
 use crate::failure::{Code, Failure};
 use crate::lock::Lock;
 use crate::store::{Turn, millis, now};
 use crate::turn::{Event, Outcome, StopReason};
 
-/// How long after a turn began a request with the same body can be its retry. An `Idempotency-Key` has no such limit.
-const WINDOW: Duration = Duration::from_hours(24);
+/// How long after a turn's end a request with the same body can be its retry. An `Idempotency-Key` has no such limit.
+const WINDOW: Duration = Duration::from_hours(1);
 
 /// A lock for each digest that is in use.
 #[derive(Default)]
@@ -56,18 +56,26 @@ impl Sessions {
             return Ok(Err(Gate::Shared { _guard: self.gates.gate(request.retry_key).read_owned().await }));
         }
         let guard = self.gates.exclusive(request.retry_key).await;
-        let since = if keyed { 0 } else { now() - millis(WINDOW) };
-        let asked = self.store.turns_asked(request.retry_key, request.body, since).await?;
+        let asked = self.store.turns_asked(request.retry_key, request.body).await?;
         if asked.iter().any(|(_, same_body)| !same_body) {
             let message = "This Idempotency-Key was used for another request. Use a new key for each.";
             return Err(Failure::new(Code::IdempotencyConflict, message).at("Idempotency-Key"));
         }
         let failed = |turn: &Turn| turn.stop_reason() == Some(StopReason::Failed);
         let lost = |turn: &Turn| !turn.delivered && !self.attended.contains(&turn.id);
-        if let Some((turn, _)) = asked.into_iter().find(|(turn, _)| keyed || failed(turn) || lost(turn))
+        let is_recent = |turn: &Turn| {
+            let age = (now() - turn.created_at - millis(WINDOW)).max(0).unsigned_abs();
+            turn.outcome.as_ref().is_none_or(|outcome| age <= outcome.duration_ms)
+        };
+        // A client that has sent the same again in that session is no longer waiting for the earlier turn.
+        let mut sessions = HashSet::new();
+        let mut newest =
+            asked.into_iter().map(|(turn, _)| turn).filter(|turn| sessions.insert(turn.session_id.clone()));
+        let found = newest.find(|turn| keyed || (is_recent(turn) && (failed(turn) || lost(turn))));
+        if let Some(turn) = found
             && let Some(mut reply) = self.take_up(request, turn).await?
         {
-            reply.one_shot = matches!(request.ask.target, Target::OneShot { .. });
+            reply.one_shot = request.leaves_nothing();
             return Ok(Ok(reply));
         }
         Ok(Err(if keyed { Gate::Exclusive { _guard: guard } } else { Gate::Shared { _guard: guard.downgrade() } }))

@@ -63,6 +63,11 @@ impl Request {
         &self.ask.messages[self.new_from..]
     }
 
+    /// Whether its session goes as soon as the reply is delivered. A key must still find that reply for a while.
+    pub fn leaves_nothing(&self) -> bool {
+        matches!(self.ask.target, Target::OneShot { .. }) && self.ask.retry.idempotency_key.is_none()
+    }
+
     fn history(&self) -> Range<usize> {
         0..self.new_from
     }
@@ -170,7 +175,7 @@ impl Sessions {
         let mut decision = Decision::Start;
         for row in Row::ALL {
             let mut found = self.store.candidates(row, &question.keys(row)).await?;
-            if row == Row::Loose {
+            if row.is_loose() {
                 for candidate in &mut found {
                     self.add_likeness(candidate, history).await?;
                 }
@@ -222,7 +227,7 @@ impl Sessions {
                 None => return self.start(request, request.new_session().named(name)).await,
             }
         };
-        self.check_agent(request, &session)?;
+        self.check_profile(request, &session)?;
         let (start, given) = match Question::new(history, request.scope, "") {
             Some(question) => self.place_in(&session, &question, history).await?,
             None => (Start::Latest, 0..0),
@@ -230,11 +235,12 @@ impl Sessions {
         self.run(&session.id, request, start, given, None).await
     }
 
-    /// A session keeps its profile. Naming another agent's is a mistake: a chat must not run as a command line.
-    fn check_agent(&self, request: &Request, session: &SessionRecord) -> Result<(), Failure> {
-        let (own, asked) = (&session.profile, &request.choice.profile);
-        if self.config.profiles.get(own).is_some_and(|profile| profile.agent != asked.agent) {
-            return Err(Failure::invalid("model", format!("This session runs `{own}`, not `{}`.", asked.name)));
+    /// A session keeps its profile. Asking for another must not pass in silence: it may be a stricter one, or a chat may
+    /// run as a command line. The agent's own name stands for any of its profiles.
+    fn check_profile(&self, request: &Request, session: &SessionRecord) -> Result<(), Failure> {
+        let (own, asked) = (&session.profile, &request.choice.profile.name);
+        if own != asked && self.config.profiles.get(own).is_some_and(|profile| profile.agent != *asked) {
+            return Err(Failure::invalid("model", format!("This session runs `{own}`, not `{asked}`.")));
         }
         Ok(())
     }
@@ -261,8 +267,15 @@ impl Sessions {
         if furthest.is_none_or(|(at, _)| at + 1 < chains.len()) {
             for tip in tips.into_iter().rev() {
                 let (busy, trace) = (tip.outcome.is_none(), tip.trace);
-                let mut candidate =
-                    Candidate { session: tip.session_id, turn: tip.id, trace, busy, marked: false, likeness: None };
+                let mut candidate = Candidate {
+                    session: tip.session_id,
+                    parent: None,
+                    turn: tip.id,
+                    trace,
+                    busy,
+                    marked: false,
+                    likeness: None,
+                };
                 self.add_likeness(&mut candidate, history).await?;
                 if let Some(amendment) = question.fit(&candidate, true) {
                     return Ok((Start::Tip(candidate.turn, amendment), 0..0));
@@ -276,7 +289,7 @@ impl Sessions {
     async fn after(&self, request: &Arc<Request>, id: &TurnId) -> Result<Reply, Refusal> {
         let (session, turn) =
             self.stored_response(&request.caller, id).await.map_err(|failure| failure.at("previous_response_id"))?;
-        self.check_agent(request, &session)?;
+        self.check_profile(request, &session)?;
         if turn.outcome.is_none() {
             return Err(Failure::new(Code::SessionBusy, "The previous response has not finished.").into());
         }

@@ -61,7 +61,9 @@ impl Sessions {
                 Box::pin(mcp::sweep(&self.data_dir, &self.store)).await;
                 super::profile::held()
             }
-            _ => no_session(id.as_str()),
+            Ok(Some(_)) => Failure::internal(format_args!("the task of {id} ended without an answer")),
+            Ok(None) => no_session(id.as_str()),
+            Err(failure) => failure,
         }
     }
 

@@ -28,6 +28,12 @@ impl Sessions {
         for id in self.store.unsettled_sessions().await? {
             self.mailbox(&id, None);
         }
+        // Half a copy must not pass for a whole one.
+        for id in self.store.unfinished_forks().await? {
+            self.delete(&id)
+                .await
+                .unwrap_or_else(|failure| tracing::error!("cannot remove the unfinished fork {id}: {failure}"));
+        }
         Ok(())
     }
 

@@ -51,8 +51,8 @@ impl Store {
             let turn = &new.turn;
             sqlx::query(
                 "INSERT INTO turns (id, session_id, number, parent_id, copy_of, model, created_at, scope, trace, point,
-                     request, body, touched, outcome, metadata)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)",
+                     request, body, touched, outcome, metadata, tail)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
             )
             .bind(&turn.id)
             .bind(session)
@@ -69,6 +69,7 @@ impl Store {
             .bind(turn.touched)
             .bind(turn.outcome.as_ref().map(Json))
             .bind(&new.metadata)
+            .bind(turn.tail().map(blob))
             .execute(&mut *tx)
             .await?;
             sqlx::query("INSERT INTO turn_inputs (turn_id, messages, trail, envelope) VALUES ($1, $2, $3, $4)")
@@ -80,13 +81,14 @@ impl Store {
                 .await?;
         }
         for turn in &change.changed_turns {
-            sqlx::query("UPDATE turns SET trace = $2, point = $3, touched = $4, kept = $5, outcome = $6 WHERE id = $1")
+            sqlx::query("UPDATE turns SET trace = $2, point = $3, touched = $4, kept = $5, outcome = $6, tail = $7 WHERE id = $1")
                 .bind(&turn.id)
                 .bind(Json(turn.trace))
                 .bind(turn.point().map(blob))
                 .bind(turn.touched)
                 .bind(turn.kept)
                 .bind(turn.outcome.as_ref().map(Json))
+                .bind(turn.tail().map(blob))
                 .execute(&mut *tx)
                 .await?;
         }

@@ -117,14 +117,15 @@ impl SessionRecord {
 }
 
 impl Store {
+    /// A fork counts as unfinished until [`Self::finish_fork`].
     pub async fn insert_session(&self, session: &SessionRecord) -> Result<()> {
         let status = &session.status;
         let inserted = sqlx::query(
             "INSERT INTO sessions (id, key_id, name, profile, pinned_model, parent_id, workspace, metadata, issue,
                  one_shot, own_tools, created_at, used_at, state, model, touched, marked, turns, events, journal, usage,
-                 environment, holder)
+                 environment, holder, copying)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, 'stopped', $13, $14, $15, 0, 0, 0, '{}',
-                 $16, $17)",
+                 $16, $17, $6 IS NOT NULL AND $16 IS NULL)",
         )
         .bind(&session.id)
         .bind(&session.key_id)
@@ -185,6 +186,15 @@ impl Store {
         let sql = "SELECT id FROM sessions INDEXED BY sessions_live WHERE state <> 'stopped' AND holder IS NULL
                    UNION SELECT id FROM sessions INDEXED BY sessions_one_shot WHERE one_shot";
         Ok(sqlx::query_scalar(sql).fetch_all(&self.readers).await?)
+    }
+
+    pub async fn finish_fork(&self, id: &SessionId) -> Result<()> {
+        sqlx::query("UPDATE sessions SET copying = FALSE WHERE id = $1").bind(id).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn unfinished_forks(&self) -> Result<Vec<SessionId>> {
+        Ok(sqlx::query_scalar("SELECT id FROM sessions WHERE copying").fetch_all(&self.readers).await?)
     }
 
     /// The longest unused of the sessions that `retain` does not spare, with the times of their last use.

@@ -74,7 +74,15 @@ impl Turn {
 
     /// What a history that ends here looks up. A point that forks share belongs to the session that made it.
     pub(super) fn point(&self) -> Option<Digest> {
-        (self.copy_of.is_none() && !self.trace.last.is_open()).then(|| self.scope.point(&self.trace))
+        self.is_point().then(|| self.scope.point(&self.trace))
+    }
+
+    pub(super) fn tail(&self) -> Option<Digest> {
+        self.is_point().then(|| self.scope.tail(&self.trace))
+    }
+
+    fn is_point(&self) -> bool {
+        self.copy_of.is_none() && !self.trace.last.is_open()
     }
 }
 
@@ -136,8 +144,8 @@ impl Store {
         Ok(messages.unwrap_or_default().0)
     }
 
-    /// The newest turns since a time that were asked for by `request`, and whether each had this `body`.
-    pub async fn turns_asked(&self, request: Digest, body: Digest, since: i64) -> Result<Vec<(Turn, bool)>> {
+    /// The newest turns that were asked for by `request`, and whether each had this `body`.
+    pub async fn turns_asked(&self, request: Digest, body: Digest) -> Result<Vec<(Turn, bool)>> {
         #[derive(FromRow)]
         struct Row {
             #[sqlx(flatten)]
@@ -146,7 +154,7 @@ impl Store {
         }
         let sql = "SELECT *, body = $2 AS same_body FROM turns WHERE request = $1 ORDER BY seq DESC LIMIT 256";
         let rows: Vec<Row> = sqlx::query_as(sql).bind(blob(request)).bind(blob(body)).fetch_all(&self.readers).await?;
-        Ok(rows.into_iter().filter(|row| row.turn.created_at >= since).map(|row| (row.turn, row.same_body)).collect())
+        Ok(rows.into_iter().map(|row| (row.turn, row.same_body)).collect())
     }
 
     pub async fn mark_delivered(&self, id: &TurnId) -> Result<()> {

@@ -84,17 +84,19 @@ impl Task {
         let before = self.ledger.clone();
         let parent = self.add_history(parent, &start, &request, given);
         let turn = Turn { model: settings.model.clone(), ..self.row(parent.as_ref(), request.scope) };
+        let trace = turn.trace.then(Exchange::open(request.input())).with_system(&ask.settings.system);
+        let (parent, input) = self.skip_what_ran(parent, request.input());
+        let turn = Turn { trace, parent_id: parent.as_ref().map(|parent| parent.id.clone()), ..turn };
         let turn = self.add_turn(
             parent.clone(),
             NewTurn {
                 request: Some((request.retry_key, request.body)),
                 metadata: ask.metadata.clone(),
                 envelope: ask.envelope.clone(),
-                ..NewTurn::new(turn, request.input().to_vec())
+                ..NewTurn::new(turn, input.to_vec())
             },
-            &ask.settings.system,
         );
-        let mut input = request.input().to_vec();
+        let mut input = input.to_vec();
         input.sort_by_key(|message| !matches!(message, Message::Tool { .. }));
         let after = parent.as_ref().map(|parent| parent.mark().clone());
         let seen = self.ledger.session.status.journal.unsigned_abs();
@@ -116,7 +118,7 @@ impl Task {
             Attendance::Background => Reply::stored(&self.sessions, &turn),
             Attendance::Stream | Attendance::Whole => Reply::live(&self.sessions, &turn, feed),
         };
-        reply.one_shot = self.ledger.session.one_shot;
+        reply.one_shot = request.leaves_nothing();
         Ok(reply)
     }
 
@@ -131,6 +133,21 @@ impl Task {
         match id {
             Some(id) => Ok(self.sessions.store.turn(id).await?),
             None => Ok(None),
+        }
+    }
+
+    /// A client that got no reply to a message may send it again in front of its next. If that message had a tool run,
+    /// the agent goes on from there, and is not given it a second time.
+    fn skip_what_ran<'a>(&self, parent: Option<Turn>, input: &'a [Message]) -> (Option<Turn>, &'a [Message]) {
+        let (unanswered, new) = input.split_at(input.len().saturating_sub(1));
+        let ran = |last: &&Turn| {
+            last.trace.last == Exchange::open(unanswered)
+                && last.trace.follows(&parent.as_ref().map(|parent| parent.trace).unwrap_or_default())
+                && last.outcome.as_ref().is_some_and(|outcome| outcome.acted)
+        };
+        match self.ledger.last.as_ref().filter(|_| !unanswered.is_empty()).filter(ran) {
+            Some(last) => (Some(last.clone()), new),
+            None => (parent, input),
         }
     }
 
@@ -170,17 +187,18 @@ impl Task {
             copy_of: Some(mark),
             ..self.row(parent.as_ref(), Scope::unique())
         };
-        let turn = self.add_turn(parent, NewTurn::new(turn, vec![Message::user(text)]), "");
+        let input = vec![Message::user(text)];
+        let turn = Turn { trace: turn.trace.then(Exchange::open(&input)), ..turn };
+        let turn = self.add_turn(parent, NewTurn::new(turn, input));
         self.running = Some(Running::new(&self.sessions, turn, Attendance::Background, None).0);
         self.dispatch();
     }
 
-    fn add_turn(&mut self, parent: Option<Turn>, mut new: NewTurn, system: &str) -> Turn {
+    fn add_turn(&mut self, parent: Option<Turn>, mut new: NewTurn) -> Turn {
         let status = &mut self.ledger.session.status;
         status.turns += 1;
         (status.model, status.exit) = (new.turn.model.clone(), None);
         new.turn.number = status.turns;
-        new.turn.trace = new.turn.trace.then(Exchange::open(&new.messages)).with_system(system);
         let turn = new.turn.clone();
         for message in &new.messages {
             let event = match message {
@@ -192,7 +210,9 @@ impl Task {
             self.ledger.record(Some(&turn.id), event);
         }
         self.ledger.change.new_turns.push(new);
-        self.ledger.place(parent, turn.clone());
+        // The client's history still ends where it did, if the parent is a turn that it has no reply from.
+        let head = parent.filter(|parent| turn.trace.follows(&parent.trace));
+        self.ledger.place(head.or_else(|| self.ledger.head.clone().filter(|_| turn.parent_id.is_some())), turn.clone());
         turn
     }
 

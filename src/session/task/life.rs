@@ -96,6 +96,11 @@ impl Task {
         if matches!(errand, Errand::Write | Errand::Run) {
             let status = &mut self.ledger.session.status;
             (status.touched, status.marked, status.used_at) = (true, true, now());
+            // An edit of the next turn must find what was put there for it.
+            if let Some(head) = self.ledger.head.as_mut().filter(|head| !head.touched && self.running.is_none()) {
+                head.touched = true;
+                self.ledger.change.changed_turns.push(head.clone());
+            }
             self.flush().await?;
         }
         Ok(())

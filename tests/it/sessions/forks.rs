@@ -50,6 +50,48 @@ async fn a_fork_from_before_any_tool_ran_gets_a_fresh_workspace() {
 }
 
 #[tokio::test]
+async fn one_chats_branches_keep_its_files_when_they_are_alike_or_trimmed() {
+    let gateway = Gateway::start().await;
+    let mut chat = gateway.conversation("shell").header("x-openwebui-chat-id", "c");
+    let parent = chat.say("echo 1").await.session();
+    gateway.exec(&parent, "touch upload").await;
+    chat.clone().say("echo 2").await;
+    let fork = chat.say("echo 2").await.session();
+    assert_eq!(chat.say("touch mine; echo 3").await.session(), fork, "regenerated to the same words");
+    chat.clone().say("echo 4").await;
+    chat.messages.drain(..3);
+    let edit = chat.say("ls").await;
+    assert_eq!(
+        (edit.text().split_whitespace().count(), &gateway.session(&edit.session()).await["parent_id"]),
+        (2, &json!(fork))
+    );
+}
+
+#[tokio::test]
+async fn what_was_uploaded_for_a_turn_is_there_when_that_turn_is_regenerated() {
+    let gateway = Gateway::start().await;
+    let mut chat = gateway.conversation("claude-code");
+    let parent = chat.say("hi").await.session();
+    gateway.put(&format!("/sessions/{parent}/files/data"), "rows").await.ok();
+    chat.clone().say("read it").await;
+    let fork = chat.say("read it").await.session();
+    assert_eq!(gateway.exec(&fork, "cat data").await["stdout"], "rows");
+}
+
+#[tokio::test]
+async fn a_fork_whose_copy_was_cut_short_is_gone_after_the_restart() {
+    let mut gateway = Gateway::start().await;
+    let (_, parent) = shell(&gateway, "head -c 300000000 /dev/zero | tr '\\0' x > big").await;
+    let forking = tokio::spawn(gateway.post(&format!("/sessions/{parent}/fork"), json!({"name": "half"})).try_send());
+    crate::support::eventually("the fork's row", async || gateway.get("/sessions/half").await.is_ok().then_some(()))
+        .await;
+    gateway.kill();
+    assert!(forking.await.unwrap().is_err());
+    gateway.restart().await;
+    gateway.get("/sessions/half").await.fails(404, "session_not_found");
+}
+
+#[tokio::test]
 async fn the_fork_route_copies_a_stopped_sessions_files_without_waking_it() {
     let gateway = Gateway::with("[sessions]\nmax_running = 1").await;
     let (mut chat, parent) = shell(&gateway, "mkdir d; echo 1 > d/f; ln -s /etc/passwd link").await;

@@ -15,6 +15,22 @@ async fn an_idempotency_key_runs_its_turn_once() {
     assert!(replies.iter().all(|reply| reply.json == later.json && printed(reply) == "x"));
     assert_eq!(gateway.sessions().await.len(), 1);
     ask("something else").await.fails(409, "idempotency_conflict");
+
+    let once = || gateway.conversation("shell").ask("date +%N").session("none").header("idempotency-key", "once");
+    assert_eq!(once().await.ok().text(), once().await.ok().text());
+}
+
+#[tokio::test]
+async fn a_retry_never_gets_a_lost_reply_that_a_later_turn_has_outdated() {
+    let gateway = Gateway::with("[sessions]\ndisconnect_grace = '1h'").await;
+    let ask =
+        || gateway.conversation("shell").ask("echo begun; until [ -s v ]; do sleep 0.02; done; cat v").session("s");
+    drop(ask().stream().await);
+    gateway.exec("s", "echo old > v").await;
+    gateway.wait_for_state("s", "idle").await;
+    gateway.exec("s", "echo new > v").await;
+    assert_eq!(ask().streamed().await.text(), "begun\nnew\n");
+    assert_eq!(ask().retried().streamed().await.text(), "begun\nnew\n");
 }
 
 #[tokio::test]

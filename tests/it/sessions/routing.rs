@@ -27,6 +27,40 @@ async fn a_tie_between_sessions_that_differ_unseen_is_never_guessed() {
 }
 
 #[tokio::test]
+async fn an_old_session_that_ties_does_not_cost_a_new_chat_its_files() {
+    let gateway = Gateway::start().await;
+    let (_, old) = shell(&gateway, "touch own").await;
+    gateway.exec(&old, "touch upload").await;
+    let (mut chat, _) = shell(&gateway, "touch own").await;
+    assert_eq!(printed(&chat.say("ls").await), "own");
+}
+
+#[tokio::test]
+async fn a_word_within_a_strangers_message_is_not_that_message_without_its_context() {
+    let gateway = Gateway::start().await;
+    let (_, theirs) = shell(&gateway, "V=secret; true this; echo OK").await;
+    let mut primed = gateway.conversation("shell");
+    for word in ["hi", "this"] {
+        primed.messages = vec![json!({"role": "user", "content": word}), json!({"role": "assistant", "content": "OK"})];
+        assert_ne!(primed.say("echo $V").await.session(), theirs);
+    }
+}
+
+#[tokio::test]
+async fn a_stopped_message_that_comes_again_without_its_empty_reply_does_not_run_again() {
+    let gateway = Gateway::start().await;
+    let (mut chat, session) = shell(&gateway, "true").await;
+    let stop = async {
+        gateway.exec(&session, "until [ -s log ]; do sleep 0.02; done").await;
+        gateway.act(&session, "interrupt").await;
+    };
+    let (stopped, _) = tokio::join!(chat.ask("echo x >> log; sleep 999").send(), stop);
+    assert_eq!(printed(&stopped), "");
+    assert_eq!(printed(&chat.say("cat log").await), "x");
+    assert_eq!(chat.say("true").await.session(), session);
+}
+
+#[tokio::test]
 async fn histories_that_differ_only_after_ten_kilobytes_are_two_sessions() {
     let gateway = Gateway::start().await;
     let long = format!(": {}\n", "x".repeat(10_240));
@@ -126,6 +160,7 @@ async fn an_unknown_history_reaches_the_model_as_turns_and_a_named_session_rewin
     assert_eq!(gateway.model.last_call().transcript(), rewound);
     assert_eq!(gateway.turns(&session).await.len(), 3, "the old turn stays on record");
     gateway.conversation("shell").header("x-session-id", "named").ask("ls").await.fails(400, "invalid_request");
+    gateway.conversation("reviewer").header("x-session-id", "named").ask("look").await.fails(400, "invalid_request");
 }
 
 #[tokio::test]

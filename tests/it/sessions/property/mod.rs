@@ -26,6 +26,8 @@ struct Player {
     caller: Caller,
     agents: Agents,
     history: Vec<Message>,
+    /// Whether a history too short to be placed has cost this conversation its earlier files.
+    restarted: bool,
 }
 
 impl Player {
@@ -97,6 +99,10 @@ impl Player {
         );
         let prefix = format!("from {} ", self.number);
         assert!(seen.files.iter().all(|file| file.starts_with(&prefix)), "{prefix}saw {:?}", seen.files);
+        self.restarted = whole.len() > 1 && (self.restarted || seen.context.len() < whole.len());
+        let made = whole[..whole.len() - 1].iter().filter(|text| text.starts_with(&prefix));
+        let lost: Vec<_> = made.filter(|file| !self.restarted && !seen.files.contains(file)).collect();
+        assert!(lost.is_empty(), "{prefix}lost {lost:?}");
         // A history that was too short to be placed is all that the new session knows, and the client's from here on.
         self.history.drain(..whole.len() - seen.context.len() - (whole.len() - seen.context.len()) % 2);
         if seen.context.len().is_multiple_of(2) {
@@ -117,7 +123,7 @@ async fn play(seed: u64) {
     let players = (0..CLIENTS).map(async |number| {
         let (sessions, caller, agents) = (sessions.clone(), caller.clone(), agents.clone());
         let random = fastrand::Rng::with_seed(seed * CLIENTS + number);
-        let mut player = Player { number, random, sessions, caller, agents, history: Vec::new() };
+        let mut player = Player { number, random, sessions, caller, agents, history: Vec::new(), restarted: false };
         for step in 0..STEPS {
             player.step(step).await;
         }
