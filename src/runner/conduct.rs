@@ -94,8 +94,8 @@ async fn converse(
             }
             Err(fault) => fault,
         };
-        if corrections == MAX_CORRECTIONS {
-            let message = format!("After {MAX_CORRECTIONS} corrections, {fault}. Try again, or ask for less.");
+        if corrections == MAX_CORRECTIONS || !driver.takes_corrections() {
+            let message = format!("After {corrections} corrections, {fault}. Try again, or ask for less.");
             return Err(Failure::new(Code::InvalidOutput, message));
         }
         corrections += 1;

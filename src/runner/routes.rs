@@ -37,7 +37,7 @@ pub fn router(turns: Arc<Turns>) -> Router {
         .with_state(turns.clone())
         .merge(super::workspace::router())
         .merge(turns.berth.servers.router())
-        .layer(middleware::from_fn_with_state(turns, settle_before_copying))
+        .layer(middleware::from_fn_with_state(turns, watch_copies))
         .layer(DefaultBodyLimit::max(MAX_ORDER_BYTES))
 }
 
@@ -99,11 +99,18 @@ async fn logs(State(turns): Runner, Query(range): Query<Range>) -> Json<Logs> {
 }
 
 /// A fork may be asked for right after a result, when the agent has not written its transcript yet.
-async fn settle_before_copying(State(turns): Runner, request: Request, next: Next) -> Response {
-    if request.method() == Method::GET && request.uri().path() == "/archive/home" {
+async fn watch_copies(State(turns): Runner, request: Request, next: Next) -> Response {
+    let is_home = request.uri().path() == "/archive/home";
+    if is_home && request.method() == Method::GET {
         turns.settle().await;
     }
-    next.run(request).await
+    let is_copy = is_home && request.method() == Method::PUT;
+    let response = next.run(request).await;
+    if is_copy {
+        // Without the directory, the home has had no turn.
+        let _ = std::fs::write(super::agents::copied_flag(), "");
+    }
+    response
 }
 
 /// Runs `work` in a task of its own, so that a link that drops cannot leave the driver half way.

@@ -35,6 +35,11 @@ pub trait Driver: Send {
         Ok(())
     }
 
+    /// Whether the agent can be told in words what is wrong with its reply.
+    fn takes_corrections(&self) -> bool {
+        true
+    }
+
     /// Waits until what the last mark names is on disk.
     async fn settle(&mut self) {}
 
@@ -94,6 +99,11 @@ pub fn environment() -> Vec<(&'static str, String)> {
         .into_iter()
         .chain(super::proxy::variables())
         .collect()
+}
+
+/// Exists while the home is a fork's copy that may still hold turns which are not the fork's.
+pub fn copied_flag() -> PathBuf {
+    state_dir().join("copied")
 }
 
 /// The runner's own directory in the agent's home.

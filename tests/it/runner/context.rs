@@ -123,3 +123,24 @@ async fn a_compaction_is_an_event_and_no_part_of_the_reply_and_outlasts_hibernat
     rig.say("five").await.ok();
     assert!(rig.model.last_call().mentions("SUMMED UP"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fork_keeps_no_file_with_the_turns_that_were_edited_away() {
+    let mut rig = Rig::claude().await;
+    let with_image = |text, data: &str| {
+        vec![Message::User {
+            parts: vec![Part::text(text), Part::Image { media_type: "image/png".into(), data: data.into() }],
+        }]
+    };
+    let one = rig.send(with_image("one", "SHAREDPIXELS")).await.id;
+    rig.send(with_image("REGRETTED", "REGRETTEDPIX")).await.ok();
+    let mut fork = rig.fork().await;
+    for _ in 0..2 {
+        fork.after = Some(one.clone());
+        fork.say("edited").await.ok();
+        assert_eq!(fork.model.last_call().user_texts(), ["one", "edited"]);
+        assert!(fork.model.last_call().mentions("SHAREDPIXELS"));
+        assert_eq!(fork.sh("grep -rl REGRETTED ~").await, "");
+    }
+    assert_ne!(rig.sh("grep -rl REGRETTED ~").await, "");
+}

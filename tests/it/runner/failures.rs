@@ -13,6 +13,7 @@ async fn the_providers_refusals_are_told_apart_and_leave_no_trace() {
     rig.say("first").await.ok();
     for (status, kind, message, code, tries) in [
         (401, "authentication_error", "invalid x-api-key", Code::ProviderAuth, Some(1)),
+        (404, "not_found_error", "model: sonet", Code::ModelNotFound, Some(1)),
         (429, "rate_limit_error", "slow down", Code::RateLimitExceeded, Some(1)),
         (529, "overloaded_error", "Overloaded", Code::ProviderError, Some(4)),
         (400, "invalid_request_error", "credit is too low", Code::ProviderError, None),

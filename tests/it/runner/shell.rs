@@ -4,7 +4,7 @@ use axum::http::Method;
 use moorage::failure::Code;
 use moorage::id::TurnId;
 use moorage::link::{Logs, Order};
-use moorage::turn::{Event, Message, StopReason};
+use moorage::turn::{Event, Format, Message, StopReason};
 
 use super::rig::Rig;
 
@@ -72,4 +72,13 @@ async fn a_history_is_neither_needed_nor_run_and_a_shell_without_tools_runs_noth
     rig.agent.allow_tools = Some(Vec::new());
     let turn = rig.say("touch new").await;
     assert_eq!((turn.ok(), turn.outcome.acted, rig.sh("ls").await.as_str()), ("", false, ""));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_correction_is_never_run_as_a_command() {
+    let mut rig = Rig::shell().await;
+    rig.settings.format = Format::JsonObject;
+    assert_eq!(rig.say("That() { touch corrected; }; echo '{}'").await.ok(), "{}");
+    rig.say("echo words").await.failed(Code::InvalidOutput);
+    assert_eq!(rig.sh("ls").await, "");
 }

@@ -106,6 +106,7 @@ impl Process {
         transcript: Transcript,
         settings: &Settings,
     ) -> Result<Self, Failure> {
+        transcript.forget_the_rest();
         let client_tools = ClientTools::default();
         let (router, signals) = server::router(berth, &transcript.session);
         let port = Loopback::serve(router.merge(client_tools.router())).await.map_err(Failure::internal)?;

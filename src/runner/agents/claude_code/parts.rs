@@ -97,7 +97,7 @@ fn keep(block: &Value) -> io::Result<String> {
     Ok(format!("{TOKEN}{hash}]]"))
 }
 
-fn directory() -> PathBuf {
+pub fn directory() -> PathBuf {
     state_dir().join("parts")
 }
 

@@ -74,6 +74,7 @@ impl Refused {
         let too_long = ["prompt is too long", "context limit", "context window"].iter().any(|it| said.contains(it));
         let (code, what) = match self.status.as_u16() {
             401 | 403 => (Code::ProviderAuth, "The provider refused the call. Check the gateway's key for it"),
+            404 => (Code::ModelNotFound, "The provider has no such model. Check its name, and `base_url`"),
             429 => (Code::RateLimitExceeded, "The provider's rate or usage limit is reached. Try again later"),
             status if status == 413 || (status == 400 && too_long) => {
                 (Code::ContextLengthExceeded, "The conversation is too long for the model. Send less")

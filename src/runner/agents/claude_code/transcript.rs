@@ -12,6 +12,8 @@ use serde_json::value::RawValue;
 use super::Place;
 use super::history::Start;
 use super::launch::config_dir;
+use super::parts;
+use crate::runner::agents::copied_flag;
 
 /// The transcript is looked at only while something waits for it, and then this often.
 const POLL: Duration = Duration::from_millis(4);
@@ -63,6 +65,23 @@ impl Transcript {
     pub fn append(&self) -> io::Result<File> {
         fs::create_dir_all(Self::directory())?;
         File::options().create(true).append(true).open(self.path())
+    }
+
+    /// In a fork's copy of a home, removes what the CLI and the runner kept of turns that are not in this transcript.
+    pub fn forget_the_rest(&self) {
+        if fs::remove_file(copied_flag()).is_err() {
+            return;
+        }
+        let entries = |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+        let (own, records) = (Self::directory().join(&self.session), fs::read(self.path()).unwrap_or_default());
+        let records = String::from_utf8_lossy(&records);
+        let is_named = |path: &PathBuf| path.file_name().is_some_and(|name| records.contains(&*name.to_string_lossy()));
+        let sessions = entries(Self::directory()).filter(|path| *path != self.path() && *path != own);
+        let kept_aside = entries(parts::directory()).chain(entries(own.join("tool-results")));
+        let logs = [own.join("subagents"), config_dir().join("history.jsonl"), config_dir().join("file-history")];
+        for path in sessions.chain(kept_aside.filter(|path| !is_named(path))).chain(logs) {
+            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+        }
     }
 
     /// Waits for the file, once. If it goes later, the process still has its context, and a new one gets the history.
@@ -132,6 +151,12 @@ pub fn restore(place: Place) -> Option<Start> {
     let ends_cleanly = whole && transcript.path().metadata().ok()?.len() == transcript.offset;
     if goes_on || !ends_cleanly || !place.open.is_empty() {
         transcript = copy(Transcript::of(session), &last).ok()?;
+        if copied_flag().exists() {
+            // A fork has no use for the later turns, and its earlier marks name the original.
+            let original = Transcript::of(session);
+            fs::rename(transcript.path(), original.path()).ok()?;
+            transcript = original;
+        }
     }
     Some(Start { transcript, last: Some(last), open: place.open, messages: Vec::new() })
 }

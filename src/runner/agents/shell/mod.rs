@@ -128,6 +128,11 @@ impl Driver for Shell {
         Ok(())
     }
 
+    /// It would run them.
+    fn takes_corrections(&self) -> bool {
+        false
+    }
+
     async fn stop(&mut self) {
         if let Some(terminal) = self.terminal.take() {
             // An interactive shell ignores TERM, and would pass HUP on to its jobs before they got their TERM.
