@@ -75,7 +75,7 @@ async fn attach_passes_keys_and_sizes_and_gives_the_terminal_back() {
     person.sees("before-kept").await;
     assert!(person.terminal_is_raw());
     person
-        .types("echo $WORD $(stty size); until [ \"$(stty size)\" = '29 100' ]; do sleep 0.05; done; echo now-$WORD\r")
+        .types("echo $WORD $(stty size <&2); until [ \"$(stty size <&2)\" = '29 100' ]; do sleep 0.05; done; echo now-$WORD\r")
         .await;
     // The last row is the one that is typed in.
     person.sees("kept 39 120").await;
