@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use axum::body::Body;
@@ -17,6 +17,8 @@ use crate::failure::{Code, Failure};
 use crate::link::place;
 
 const CHUNK_BYTES: usize = 64 << 10;
+/// A file with this much less on disk than its length is copied as a sparse one.
+const MIN_HOLE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,22 +63,48 @@ fn pack(top: &Path, writer: impl Write) -> io::Result<()> {
     let children = |dir: &Path| -> io::Result<Vec<PathBuf>> {
         fs::read_dir(top.join(dir))?.map(|entry| Ok(dir.join(entry?.file_name()))).collect()
     };
+    let mut opened = Opened::default();
     let mut pending = children(Path::new(""))?;
     while let Some(name) = pending.pop() {
-        let below = append(&mut archive, &top.join(&name), &name)
+        let below = append(&mut archive, &top.join(&name), &name, &mut opened)
             .and_then(|is_directory| if is_directory { children(&name) } else { Ok(Vec::new()) });
         match below {
             Ok(below) => pending.extend(below),
             // It went away, or became something else, since it was listed. Nothing of it has been half written.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => {}
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                tracing::warn!("{name:?} cannot be read, and is left out of the copy");
+            }
             Err(error) => return Err(io::Error::new(error.kind(), format!("{name:?}: {error}"))),
         }
     }
     archive.into_inner()?.flush()
 }
 
+/// Files and directories that their owner could not read, with the modes that they get back in the end.
+#[derive(Default)]
+struct Opened(Vec<(PathBuf, fs::Permissions)>);
+
+impl Opened {
+    fn open(&mut self, path: &Path, metadata: &fs::Metadata) {
+        let needed = if metadata.is_dir() { 0o500 } else { 0o400 };
+        let readable = fs::Permissions::from_mode(metadata.mode() | needed);
+        if metadata.mode() & needed != needed && fs::set_permissions(path, readable).is_ok() {
+            self.0.push((path.to_owned(), metadata.permissions()));
+        }
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        for (path, mode) in self.0.drain(..).rev() {
+            let _ = fs::set_permissions(path, mode);
+        }
+    }
+}
+
 /// Adds a file, link or directory, and says whether it was a directory.
-fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<bool> {
+fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path, opened: &mut Opened) -> io::Result<bool> {
     // What the profile mounts here is not the session's own.
     let attributes = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())?.stx_attributes;
     if attributes.contains(StatxAttributes::MOUNT_ROOT) {
@@ -85,17 +113,21 @@ fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> i
     let metadata = fs::symlink_metadata(path)?;
     let mut header = tar::Header::new_gnu();
     header.set_metadata(&metadata);
+    opened.open(path, &metadata);
     if metadata.is_dir() {
         archive.append_data(&mut header, name, io::empty())?;
     } else if metadata.is_symlink() {
         archive.append_link(&mut header, name, fs::read_link(path)?)?;
     } else if metadata.is_file() {
-        let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
-        let opened = file.metadata()?;
-        if opened.is_file() {
-            header.set_metadata(&opened);
+        let mut file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+        let now = file.metadata()?;
+        if now.is_file() && now.len() > now.blocks() * 512 + MIN_HOLE_BYTES {
+            // Only this way of adding a file leaves its holes out.
+            archive.append_file(name, &mut file)?;
+        } else if now.is_file() {
+            header.set_size(now.len());
             // The header has promised a size, which a file that is being written must not break.
-            archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(opened.len()))?;
+            archive.append_data(&mut header, name, file.chain(io::repeat(0)).take(now.len()))?;
         }
     }
     Ok(metadata.is_dir())
@@ -116,6 +148,8 @@ fn unpack(top: &Path, reader: impl Read) -> io::Result<()> {
     // Directories come last and from the inside out, since filling one changes its time and needs it writable.
     for mut entry in directories.into_iter().rev() {
         let (path, seconds) = (top.join(entry.path()?), entry.header().mtime()?);
+        // The library opens a directory to set its time, which fails if its mode is closed.
+        entry.set_preserve_mtime(false);
         if entry.unpack_in(top)? && path.starts_with(top) {
             let time = rustix::fs::Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
             let times = rustix::fs::Timestamps { last_access: time, last_modification: time };
@@ -128,7 +162,7 @@ fn unpack(top: &Path, reader: impl Read) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+    use std::os::unix::fs::symlink;
     use std::time::{Duration, UNIX_EPOCH};
 
     use super::*;
@@ -181,7 +215,7 @@ mod tests {
         fs::write(from.path().join("next"), "whole").unwrap();
         let mut archive = tar::Builder::new(Cutting(Vec::new(), from.path().join("shrinks")));
         for name in ["shrinks", "next"] {
-            append(&mut archive, &from.path().join(name), Path::new(name)).unwrap();
+            append(&mut archive, &from.path().join(name), Path::new(name), &mut Opened::default()).unwrap();
         }
         unpack(to.path(), &archive.into_inner().unwrap().0[..]).unwrap();
         assert_eq!(fs::read_to_string(to.path().join("next")).unwrap(), "whole");

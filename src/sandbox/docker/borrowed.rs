@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::sync::CancellationToken;
 
-use super::engine::found;
+use super::engine::Engine;
 use crate::lock::Lock;
 use crate::runner::guest::LODGING;
 use crate::sandbox::{Exit, Sandbox, Stream, last_lines, relay, runtime};
@@ -32,17 +32,17 @@ struct Borrowed {
     stop: CancellationToken,
 }
 
-pub async fn attach(client: &Docker, name: &str, runtime: &Path, scratch: &Path) -> anyhow::Result<Arc<dyn Sandbox>> {
+pub async fn attach(engine: &Engine, name: &str, runtime: &Path, scratch: &Path) -> anyhow::Result<Arc<dyn Sandbox>> {
     let name = name.trim().trim_start_matches('/');
     ensure!(
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)),
         "{name:?} is not the name or id of a container"
     );
-    let container = found(client.inspect_container(name, None).await).context("the engine does not answer")?;
+    let container = engine.inspect(name).await.context("the engine does not answer")?;
     let container = container.with_context(|| format!("the engine has no container {name:?}"))?;
-    ensure!(container.state.and_then(|state| state.running) == Some(true), "the container {name:?} is not running");
-    let id = container.id.context("the engine gives no id for the container")?;
+    ensure!(container.state.running, "the container {name:?} is not running");
+    let (client, id) = (&engine.client, container.id);
 
     let dir = format!("{LODGING}/{}", uuid::Uuid::new_v4().simple());
     copy_in(client, &id, runtime, &dir, scratch)

@@ -16,6 +16,7 @@ const HELLO_LIMIT: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub struct Engine {
     pub client: Docker,
+    pub socket: PathBuf,
     /// Such as "Podman 4.3.1 at /run/podman/podman.sock".
     pub description: String,
     pub podman: bool,
@@ -76,6 +77,7 @@ impl Engine {
         );
         Ok(Self {
             client,
+            socket: socket.into(),
             description,
             podman,
             rootless,

@@ -6,6 +6,7 @@ mod context;
 mod engine;
 mod ignore;
 mod images;
+mod inspect;
 mod settings;
 mod user;
 
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use async_trait::async_trait;
 use bollard::models::ContainerCreateBody;
-use bollard::query_parameters::{CreateContainerOptions, ListContainersOptions};
+use bollard::query_parameters::CreateContainerOptions;
 use tokio::sync::Mutex;
 
 use super::files::Files;
@@ -29,7 +30,6 @@ use crate::config::{self, Image, Limits, Mount};
 use crate::id::SessionId;
 use container::Container;
 pub use engine::Engine;
-use engine::found;
 use images::Images;
 use user::{Accounts, Identity};
 
@@ -140,9 +140,9 @@ impl Containers {
 
     /// Stops and removes whatever sandbox a session has, of either back end.
     async fn clear(&self, session: &SessionId) -> anyhow::Result<()> {
-        let inspected = found(self.engine.client.inspect_container(&self.name(session), None).await);
-        let ours = inspected.context("the engine does not answer")?.and_then(|container| {
-            (container.config?.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id?)
+        let inspected = self.engine.inspect(&self.name(session)).await.context("the engine does not answer")?;
+        let ours = inspected.and_then(|container| {
+            (container.config.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id)
         });
         match (ours.map(|id| self.container(id)), self.files.berth(session)) {
             (Some(container), Some(berth)) if !bubblewrap::made(&berth) => {
@@ -186,17 +186,15 @@ impl Backend for Containers {
     }
 
     async fn attach(&self, container: &str) -> anyhow::Result<Arc<dyn Sandbox>> {
-        borrowed::attach(&self.engine.client, container, self.runtime.dir(), self.files.data()).await
+        borrowed::attach(&self.engine, container, self.runtime.dir(), self.files.data()).await
     }
 
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
         // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
-        let filters = [("label".to_owned(), vec![GATEWAY_LABEL.to_owned()])].into();
-        let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
-        let listed = self.engine.client.list_containers(Some(options)).await.context("cannot list the containers")?;
+        let listed = self.engine.list(GATEWAY_LABEL).await.context("cannot list the containers")?;
         let ours = listed.into_iter().filter_map(|container| {
             let labels = container.labels.filter(|labels| labels.get(GATEWAY_LABEL) == Some(&self.gateway))?;
-            Some((SessionId::parse(labels.get(SESSION_LABEL)?)?, self.container(container.id?)))
+            Some((SessionId::parse(labels.get(SESSION_LABEL)?)?, self.container(container.id)))
         });
         let mut containers: HashMap<_, _> = ours.collect();
 

@@ -61,7 +61,7 @@ impl Accounts {
 
 async fn file(container: &Container, path: &str) -> anyhow::Result<String> {
     let options = DownloadFromContainerOptions { path: path.into() };
-    let mut chunks = container.client.download_from_container(&container.id, Some(options));
+    let mut chunks = container.engine.client.download_from_container(&container.id, Some(options));
     let mut archive = Vec::new();
     while let Some(chunk) = found(chunks.next().await.transpose())?.flatten() {
         archive.extend_from_slice(&chunk);

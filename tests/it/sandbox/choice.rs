@@ -28,3 +28,13 @@ async fn a_chosen_engine_that_does_not_answer_is_not_replaced_by_bubblewrap() {
     let log = setup.try_start().await.err().expect("the gateway started");
     assert!(log.contains("no container engine answers at") && log.contains("no.sock"), "{log}");
 }
+
+#[tokio::test]
+async fn a_container_in_a_state_that_only_podman_has_does_not_stop_the_start() {
+    let setup = Setup::new().config("[sandbox]\nbackend = 'podman'\nsocket = 'engine.sock'");
+    let listed = r#"[{"Id": "1", "State": "stopped", "Labels": {"moorage.gateway": "/another"}}]"#;
+    let engine = axum::Router::new().route("/containers/json", axum::routing::get(listed)).fallback(async || "{}");
+    let listener = tokio::net::UnixListener::bind(setup.dir().join("engine.sock")).unwrap();
+    tokio::spawn(axum::serve(listener, engine).into_future());
+    assert!(setup.start().await.get("/healthz").await.is_ok());
+}

@@ -61,3 +61,19 @@ async fn a_background_process_does_not_hold_the_answer_and_can_go_on_writing() {
     sh(&gateway, &id, "echo > go").await;
     wait_for_sleepers(&gateway, &id, "1").await;
 }
+
+#[tokio::test]
+async fn a_fork_copies_closed_files_and_keeps_sparse_ones_sparse() {
+    let gateway = Gateway::start().await;
+    let id = session(&gateway, "shell").await;
+    sh(&gateway, &id, "mkdir d && echo text > d/f && chmod 0 d/f d && truncate -s 20G holes && echo end >> holes")
+        .await;
+
+    let fork = gateway.act(&id, "fork").await["id"].as_str().unwrap().to_owned();
+
+    let look = "stat -c %a d && chmod 700 d && stat -c %a d/f && chmod 600 d/f && cat d/f && tail -c 4 holes";
+    for session in [&id, &fork] {
+        assert_eq!(sh(&gateway, session, look).await, "0\n0\ntext\nend");
+        sh(&gateway, session, "test $(du -k holes | cut -f1) -lt 1000").await;
+    }
+}
