@@ -2,6 +2,7 @@
 
 mod hub;
 mod log;
+mod pass;
 mod relay;
 mod routes;
 mod server;
@@ -9,6 +10,7 @@ mod slot;
 mod union;
 
 pub use hub::Hub;
+pub use pass::Pass;
 pub use relay::{check_origin, relay};
 pub use slot::{Slot, knock, sweep};
 

@@ -13,6 +13,7 @@ use crate::access::Caller;
 use crate::config::{Choice, Environment, Profile};
 use crate::failure::{Code, Failure};
 use crate::id::SessionId;
+use crate::mcp::Pass;
 use crate::name::Name;
 use crate::sandbox::Workspace;
 use crate::store::SessionRecord;
@@ -45,6 +46,8 @@ pub struct NewSession {
     pub issue: Option<String>,
     pub workspace: Option<PathBuf>,
     pub metadata: Option<Value>,
+    /// The name of a [`Pass`], with which a session with no agent may have any path of the host.
+    pub pass: Option<String>,
 }
 
 impl Sessions {
@@ -55,7 +58,13 @@ impl Sessions {
             Some(environment) => self.without_agent(environment)?,
             None => self.choice(caller, &new)?,
         };
-        let anywhere = environment.is_some();
+        let anywhere =
+            environment.is_some() && new.pass.as_ref().is_some_and(|pass| Pass::redeem(&self.data_dir, pass));
+        if !anywhere && matches!(new.crew, Crew::NoneIn(_)) {
+            let message =
+                "Only `moorage mcp`, run with the gateway's data directory, may describe a sandbox in a request.";
+            return Err(Failure::new(Code::PermissionDenied, message).at("environment"));
+        }
         let mut session = SessionRecord {
             pinned_model: choice.model.clone(),
             workspace: new.workspace.map(|path| self.workspace(caller, path, anywhere)).transpose()?,
@@ -108,7 +117,7 @@ impl Sessions {
         Ok(choice)
     }
 
-    /// What a session with no agent is made of. It can name any path of the host, so only the admin may ask for one.
+    /// What a session with no agent is made of. Only the admin may ask for one.
     fn environment(&self, caller: &Caller, new: &NewSession) -> Result<Option<Environment>, Failure> {
         let environment = match &new.crew {
             Crew::Agent => return Ok(None),

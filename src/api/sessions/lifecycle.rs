@@ -37,8 +37,7 @@ pub struct CreateSession {
     /// Anything, up to 64 KiB.
     #[schema(value_type = Option<Object>)]
     pub metadata: Option<Map<String, Value>>,
-    /// False makes a session that has the profile's sandbox and MCP servers, but no agent. It needs the admin key,
-    /// and its `workspace` may be any directory.
+    /// False makes a session that has the profile's sandbox and MCP servers, but no agent. It needs the admin key.
     pub agent: Option<bool>,
     /// With no agent: one of the gateway's images, in place of the profile's.
     pub image: Option<String>,
@@ -46,6 +45,9 @@ pub struct CreateSession {
     /// profile's. `moorage mcp` sends what its own config file says.
     #[schema(value_type = Option<Object>)]
     pub environment: Option<Environment>,
+    /// The name of a file that `moorage mcp` has made in the data directory, to show that it runs as the gateway's user.
+    /// `environment` needs it, and so does a `workspace` outside the `workspace_roots`.
+    pub pass: Option<String>,
 }
 
 /// A form that was left empty says the same as one that was left out.
@@ -87,6 +89,7 @@ impl TryFrom<CreateSession> for NewSession {
             issue: filled(body.issue),
             workspace: filled(body.workspace).map(Into::into),
             metadata,
+            pass: body.pass,
         })
     }
 }

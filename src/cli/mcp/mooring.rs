@@ -60,8 +60,14 @@ impl Mooring {
                 match (gateway(args, places).await?, environment) {
                     (None, environment) => self.start(environment?, workspace, &config, &data_dir).await?,
                     (Some(client), environment) => {
-                        self.order(client, args, environment.ok().map(|(environment, _)| environment), workspace)
-                            .await?
+                        self.order(
+                            client,
+                            args,
+                            environment.ok().map(|(environment, _)| environment),
+                            workspace,
+                            &data_dir,
+                        )
+                        .await?
                     }
                 }
             }
@@ -80,10 +86,12 @@ impl Mooring {
         args: &Args,
         environment: Option<Environment>,
         workspace: PathBuf,
+        data_dir: &Path,
     ) -> anyhow::Result<Source> {
-        let by_name = environment.is_none();
+        let (by_name, pass) = (environment.is_none(), crate::mcp::Pass::make(data_dir));
         let body = CreateSession {
             agent: Some(false),
+            pass: pass.as_ref().and_then(crate::mcp::Pass::name),
             environment,
             profile: args.profile.clone().filter(|_| by_name),
             image: args.image.clone().filter(|_| by_name),

@@ -40,7 +40,7 @@ pub enum Errand {
 /// The link to a runner. The session does not hibernate while this is held.
 pub struct Lease {
     pub link: Link,
-    _held: watch::Receiver<()>,
+    _held: Option<watch::Receiver<()>>,
 }
 
 pub struct Berth {
@@ -55,7 +55,7 @@ pub struct Berth {
     pub(super) visit: Option<OwnedSemaphorePermit>,
     leases: watch::Sender<()>,
     lent: bool,
-    borrowers: Vec<Answer<Option<Lease>>>,
+    borrowers: Vec<(Errand, Answer<Option<Lease>>)>,
     outdated: bool,
     trimmed: i64,
     aside_bytes: usize,
@@ -112,14 +112,9 @@ impl Berth {
     }
 
     /// Answers with a lease as soon as there is a link.
-    pub(super) fn lend(&mut self, borrower: Answer<Option<Lease>>) {
-        self.borrowers.push(borrower);
+    pub(super) fn lend(&mut self, errand: Errand, borrower: Answer<Option<Lease>>) {
+        self.borrowers.push((errand, borrower));
         self.serve_borrowers();
-    }
-
-    /// A lease that does not keep the session awake, since looking on is no use of it.
-    pub fn peek(&self) -> Option<Lease> {
-        self.link().map(|link| Lease { link: link.clone(), _held: watch::channel(()).1 })
     }
 
     /// The next signal, or none when the last lease has come back.
@@ -167,15 +162,19 @@ impl Berth {
 
     fn serve_borrowers(&mut self) {
         let Some(link) = self.link().cloned() else { return };
-        for borrower in self.borrowers.drain(..) {
-            self.lent = true;
-            drop(borrower.send(Ok(Some(Lease { link: link.clone(), _held: self.leases.subscribe() }))));
+        for (errand, borrower) in self.borrowers.drain(..) {
+            // Looking on is no use of the session, and does not keep it awake.
+            let held = (errand != Errand::Peek).then(|| self.leases.subscribe());
+            self.lent |= held.is_some();
+            drop(borrower.send(Ok(Some(Lease { link: link.clone(), _held: held }))));
         }
     }
 
     /// Stops the sandbox, and gives back the slot only then.
     pub async fn close(self, why: Failure) -> Option<Slot> {
-        self.borrowers.into_iter().for_each(|borrower| drop(borrower.send(Err(why.clone()))));
+        for (errand, borrower) in self.borrowers {
+            drop(borrower.send(if errand == Errand::Peek { Ok(None) } else { Err(why.clone()) }));
+        }
         self.stop.cancel();
         if let Err(error) = self.tether.await {
             tracing::error!("the sandbox's task failed: {error}");

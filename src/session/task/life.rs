@@ -70,12 +70,11 @@ impl Task {
     }
 
     pub(super) async fn lend(&mut self, errand: Errand, slot: Option<Slot>, answer: Answer<Option<Lease>>) {
-        if errand == Errand::Peek && self.berth.as_ref().and_then(Berth::link).is_none() {
+        if errand == Errand::Peek && !self.berth.as_ref().is_some_and(|berth| berth.was_up) {
             return drop(answer.send(Ok(None)));
         }
         match self.prepare(errand, slot).await.map(|()| &mut self.berth) {
-            Ok(Some(berth)) if errand == Errand::Peek => drop(answer.send(Ok(berth.peek()))),
-            Ok(Some(berth)) => berth.lend(answer),
+            Ok(Some(berth)) => berth.lend(errand, answer),
             other => drop(answer.send(other.map(|_| None))),
         }
     }

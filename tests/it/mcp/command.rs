@@ -97,7 +97,7 @@ async fn it_goes_through_a_running_gateway_with_a_config_file_of_its_own() {
     let (gateway, project) = (Gateway::start().await, Project::new(&config(Engine::Bubblewrap, &[FS, PROBE])));
     let command = |args: &[&str]| {
         let mut command = gateway.command(&["mcp", "--config", "moorage.toml"]);
-        command.args(args).current_dir(project.workspace());
+        command.args(args).env("MOORAGE_DATA_DIR", gateway.data_dir()).current_dir(project.workspace());
         command
     };
     let mut mcp = Running::ready(command(&[])).await;
@@ -115,7 +115,10 @@ async fn it_goes_through_a_running_gateway_with_a_config_file_of_its_own() {
     assert!(listening.said.contains("the sandbox stopped"), "{}", listening.said);
 
     let body = json!({"agent": false, "environment": {}, "workspace": project.workspace()});
-    gateway.new_key("other").await.post("/sessions", body).await.fails(403, "permission_denied");
+    gateway.new_key("other").await.post("/sessions", body.clone()).await.fails(403, "permission_denied");
+    gateway.post("/sessions", body).await.fails(403, "permission_denied");
+    let body = json!({"agent": false, "pass": "moorage.db", "workspace": project.workspace()});
+    gateway.post("/sessions", body).await.fails(403, "permission_denied");
 }
 
 #[tokio::test]
