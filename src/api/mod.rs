@@ -12,6 +12,7 @@ mod page;
 mod payload;
 mod profiles;
 mod router;
+mod server;
 pub mod sessions;
 mod trace;
 
@@ -24,6 +25,7 @@ pub use links::{Linker, Links};
 pub use page::{List, Page};
 pub use payload::Payload;
 pub use router::{router, specification};
+pub use server::serve;
 use tokio_util::sync::CancellationToken;
 
 use crate::access::{Keys, Signer, Tickets};

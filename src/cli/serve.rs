@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use axum::serve::ListenerExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -53,10 +52,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
 
     let state = open(config, &data_dir, address).await?;
     let closing = state.closing.clone();
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server =
-        axum::serve(listener, api::router(state.clone())).with_graceful_shutdown(closing.clone().cancelled_owned());
-    let server = tokio::spawn(server.into_future());
+    let server = tokio::spawn(api::serve(listener, api::router(state.clone()), closing.clone()));
     let address_file = data_dir.join(ADDRESS_FILE);
     let written = std::fs::write(&address_file, format!("http://{address}\n"));
     written.unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", address_file.display()));

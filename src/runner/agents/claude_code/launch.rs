@@ -51,6 +51,7 @@ const VARIABLES: &[(&str, &str)] = &[
     ("CLAUDE_CODE_ENABLE_AWAY_SUMMARY", "0"),
     ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
     ("CLAUDE_CODE_DISABLE_CRON", "1"),
+    ("CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL", "1"),
     // The workspace's settings are not read, since they can turn the mod off. This brings its CLAUDE.md back.
     ("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD", "1"),
     // Each model call then says whether it is the main conversation's.
