@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Places;
+use crate::catalog::Protocol;
 use crate::config::{Config, Profile, Provider};
 use crate::id::SessionId;
 use crate::install::{self, Installed};
@@ -104,6 +105,10 @@ async fn check_sandboxes(report: &mut Report, config: &Config, data_dir: &Path) 
     if rustix::process::geteuid().is_root() && config.sandbox.data_volume.is_none() {
         report.add("user", Status::Note, "root; sandboxes are safer when an ordinary user runs the gateway");
     }
+    for (agent, settings) in config.agents.iter().filter(|(_, settings)| settings.protocol.is_some()) {
+        let found = install::find(agent, settings, data_dir).map(|_| format!("runs {:?}", settings.command));
+        report.outcome(&format!("agent {agent}"), found);
+    }
     for agent in install::agents() {
         let name = format!("agent {agent}");
         match (report.passes(&name, install::find(agent, &config.agent(agent), data_dir)), &backend) {
@@ -122,7 +127,7 @@ async fn check_sandboxes(report: &mut Report, config: &Config, data_dir: &Path) 
 
 /// Starts a sandbox in the default profile's image, asks the agent for its version, and removes the sandbox.
 async fn try_sandbox(backend: &dyn Backend, config: &Config, agent: Option<Installed>) -> anyhow::Result<String> {
-    let (mount, program) = agent.map(|agent| (agent.mount, agent.program)).unzip();
+    let (mount, program) = agent.map_or((None, None), |agent| (agent.mount, agent.program));
     let spec = Spec {
         session: SessionId::random(),
         image: config.profiles.get(&config.default_profile).and_then(|profile| profile.image.clone()),
@@ -175,19 +180,30 @@ async fn check_providers(report: &mut Report, config: &Config) {
     }
 }
 
-/// Counting tokens needs the key, and costs nothing.
+/// Counting tokens and listing models need the key, and cost nothing.
 async fn try_key(provider: &Provider) -> anyhow::Result<String> {
     let key = provider.key()?;
     let client = reqwest::Client::builder().timeout(PATIENCE).redirect(reqwest::redirect::Policy::none()).build()?;
-    let url = reqwest::Url::parse(&format!("{}/v1/messages/count_tokens", provider.base_url))?;
-    let (origin, name) = (url.origin().ascii_serialization(), &provider.name);
-    let request = client.post(url).header("x-api-key", key.expose_secret()).header("anthropic-version", "2023-06-01");
-    let body = json!({"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": "Hello"}]});
-    let answer = request.json(&body).send().await.map_err(reqwest::Error::without_url);
+    let (base, key, name) = (&provider.base_url, key.expose_secret(), &provider.name);
+    let origin = reqwest::Url::parse(base)?.origin().ascii_serialization();
+    let request = match provider.protocol {
+        Protocol::Anthropic => {
+            let body = json!({"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": "Hello"}]});
+            let request = client.post(format!("{base}/v1/messages/count_tokens")).json(&body);
+            request.header("x-api-key", key).header("anthropic-version", "2023-06-01")
+        }
+        Protocol::Openai => client.get(format!("{base}/models")).bearer_auth(key),
+        Protocol::Google => client.get(format!("{base}/v1beta/models")).header("x-goog-api-key", key),
+    };
+    let answer = request.send().await.map_err(reqwest::Error::without_url);
     let answer = answer.with_context(|| format!("cannot reach {origin}; check `base_url` under [providers.{name}]"))?;
+    // Google answers a wrong key with 400.
+    let is_google = provider.protocol == Protocol::Google;
     Ok(match answer.status().as_u16() {
         200 => format!("{origin} accepts the key"),
-        401 | 403 => bail!("{origin} refuses the key; set another as `api_key` under [providers.{name}]"),
-        status => format!("{origin} does not refuse the key, but answers a count of tokens with {status}"),
+        status if matches!(status, 401 | 403) || (status == 400 && is_google) => {
+            bail!("{origin} refuses the key; set another as `api_key` under [providers.{name}]")
+        }
+        status => format!("{origin} does not refuse the key, but answers a trial call with {status}"),
     })
 }

@@ -20,7 +20,8 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let data_dir = places.data_dir()?;
     let wanted = |agent: &&str| args.agent.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(agent));
     for agent in install::agents().filter(wanted) {
-        let path = install::ensure(agent, &config.agent(agent), &data_dir).await?.mount.display().to_string();
+        let path = install::ensure(agent, &config.agent(agent), &data_dir).await?.mount.unwrap_or_default();
+        let path = path.display().to_string();
         if args.json {
             println!("{}", serde_json::json!({"agent": agent, "path": path}));
         } else {

@@ -90,7 +90,9 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
     });
     file.sessions.workspace_roots.iter_mut().for_each(|root| paths.settle(root));
 
-    let mut providers = provider::built_in(env).map_err(|cause| Mistake(None, cause))?;
+    let listen = file.listen.unwrap_or_else(|| LISTEN.into());
+    let mut providers = provider::built_in(env, &env("MOORAGE_LISTEN").unwrap_or(listen.clone()))
+        .map_err(|cause| Mistake(None, cause))?;
     for (name, written) in file.providers {
         let provider = written.settle(name.get_ref(), providers.get(name.get_ref())).map_err(at(&name))?;
         providers.insert(name.into_inner(), Arc::new(provider));
@@ -98,10 +100,8 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
 
     let mut agents = BTreeMap::new();
     for (name, mut agent) in file.agents {
-        profile::driver_of(name.get_ref()).map_err(at(&name))?;
-        if agent.path.is_some() && agent.version.is_some() {
-            return Err(at(&name)("an agent has a `path` or a `version`, not both".into()));
-        }
+        agent.check(name.get_ref()).map_err(at(&name))?;
+        agent.provider.iter().try_for_each(|it| known("provider", it, &providers).map(drop)).map_err(at(&name))?;
         agent.path.iter_mut().for_each(|path| paths.settle(path));
         agents.insert(name.into_inner(), agent);
     }
@@ -117,8 +117,8 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
     let default_image = file.sandbox.default_image.as_deref().map(|name| known("image", name, &images)).transpose();
     let default_image = default_image.map_err(|cause| Mistake(sandbox_place, cause))?;
 
-    let around = profile::Around { providers: &providers, images: &images, default_image, paths };
-    let mut built_in = roles::built_in();
+    let around = profile::Around { agents: &agents, providers: &providers, images: &images, default_image, paths };
+    let mut built_in = roles::built_in(&agents);
     let mut profiles = BTreeMap::new();
     for (name, written) in file.profiles {
         let base = built_in.remove(name.get_ref().as_str()).unwrap_or_default();
@@ -143,7 +143,7 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
         provider::http_url(text.get_ref()).map(|url| url.as_str().trim_end_matches('/').to_owned()).map_err(at(text))
     };
     Ok(Config {
-        listen: file.listen.unwrap_or_else(|| LISTEN.into()),
+        listen,
         public_url: file.public_url.as_ref().map(base).transpose()?,
         cors_origins: file.cors_origins.iter().map(origin).collect::<Result<_, Mistake>>()?,
         default_profile: file.default_profile.map_or_else(|| "claude-code".into(), Spanned::into_inner),

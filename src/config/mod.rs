@@ -1,5 +1,6 @@
 //! Settings and profiles.
 
+mod agent;
 mod environment;
 mod file;
 mod kubernetes;
@@ -17,13 +18,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use agent::Agent;
 use anyhow::Context;
 pub use environment::Environment;
 pub use kubernetes::Kubernetes;
 pub use network::{Host, Network};
 pub use profile::{Choice, Profile};
 pub use provider::Provider;
-pub use sandbox::{Agent, Backend, Image, Limits, Mount, Sandbox};
+pub use sandbox::{Backend, Image, Limits, Mount, Sandbox};
 pub use servers::{Server, Servers};
 pub use sessions::Sessions;
 

@@ -9,8 +9,9 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use super::agent::Facts;
 use super::file::{Paths, known};
-use super::{Config, Image, Limits, Mount, Network, Provider, Servers};
+use super::{Agent, Config, Image, Limits, Mount, Network, Provider, Servers};
 use crate::failure::{Code, Failure};
 use crate::link::{Driver, Transport};
 use crate::name::Name;
@@ -99,28 +100,22 @@ pub(super) enum Approvals {
 
 /// The rest of the file, which a profile refers to.
 pub(super) struct Around<'a> {
+    pub agents: &'a BTreeMap<String, Agent>,
     pub providers: &'a BTreeMap<String, Arc<Provider>>,
     pub images: &'a BTreeMap<String, Image>,
     pub default_image: Option<&'a Image>,
     pub paths: &'a Paths<'a>,
 }
 
-/// An agent's driver and its usual provider.
-pub(super) fn driver_of(agent: &str) -> Result<(Driver, Option<&'static str>), String> {
-    match agent {
-        "claude-code" => Ok((Driver::ClaudeCode, Some("anthropic"))),
-        "shell" => Ok((Driver::Shell, None)),
-        _ => Err(format!("there is no agent `{agent}`; there are: claude-code, shell")),
-    }
-}
-
 impl Written {
     /// Adjusts a built-in profile. It can be made stricter, never looser.
     pub(super) fn over(self, base: Self) -> Self {
         let added = self.deny_tools.into_iter().filter(|tool| !base.deny_tools.contains(tool));
+        // A role's model is one of Claude Code's names.
+        let model = self.model.or(base.model.filter(|_| self.agent.as_deref().is_none_or(|it| it == "claude-code")));
         Self {
             agent: self.agent.or(base.agent),
-            model: self.model.or(base.model),
+            model,
             prompt: format!("{}\n\n{}", base.prompt, self.prompt).trim().to_owned(),
             allow_tools: base.allow_tools.or(self.allow_tools),
             deny_tools: base.deny_tools.iter().cloned().chain(added).collect(),
@@ -133,18 +128,14 @@ impl Written {
     pub(super) fn settle(mut self, name: &str, around: &Around) -> Result<Profile, String> {
         Name::parse(name).map_err(|failure| format!("a profile's name is like a session's. {failure}"))?;
         let agent = self.agent.unwrap_or_else(|| "claude-code".into());
-        let (driver, usual_provider) = driver_of(&agent)?;
-        if driver == Driver::Shell && (self.allow_tools.is_some() || !self.deny_tools.is_empty()) {
-            return Err("the agent `shell` has no tools to allow or deny".into());
-        }
+        let facts = Facts::of(&agent, around.agents)?;
+        let driver = facts.driver;
+        facts.check_tools(self.allow_tools.as_deref(), &self.deny_tools)?;
         let asks = self.approvals == Approvals::Ask;
-        if driver == Driver::Shell && asks {
-            return Err("the agent `shell` has no tools to approve".into());
-        }
         if driver != Driver::ClaudeCode && self.transport == Transport::Pipes {
             return Err("only the agent `claude-code` has a choice of `transport`".into());
         }
-        let provider = usual_provider.map(|usual| self.provider.as_deref().unwrap_or(usual));
+        let provider = facts.provider(self.provider.as_deref(), around.providers)?;
         let image = self.image.as_deref().map(|image| known("image", image, around.images)).transpose()?;
         self.mcp.and(image.or(around.default_image))?;
         if self.cpus.is_some_and(|cpus| !(cpus.is_finite() && cpus >= 0.01)) {
@@ -164,7 +155,7 @@ impl Written {
         sources.chain(&mut self.workspace).for_each(|path| around.paths.settle(path));
         Ok(Profile {
             name: name.to_owned(),
-            provider: provider.map(|provider| known("provider", provider, around.providers)).transpose()?.cloned(),
+            provider,
             agent,
             driver,
             provider_tools: self.provider_tools,
@@ -194,7 +185,10 @@ impl Profile {
     pub(super) fn bare_shell() -> Result<Self, String> {
         let (providers, images, paths) = (&BTreeMap::new(), &BTreeMap::new(), &Paths::default());
         let written = Written { agent: Some("shell".into()), ..Written::default() };
-        written.settle(super::Environment::PROFILE, &Around { providers, images, default_image: None, paths })
+        written.settle(
+            super::Environment::PROFILE,
+            &Around { agents: &BTreeMap::new(), providers, images, default_image: None, paths },
+        )
     }
 
     /// Fails if its provider has no key.

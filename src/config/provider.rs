@@ -8,13 +8,15 @@ use secrecy::SecretString;
 use serde::Deserialize;
 
 use super::Env;
+use crate::catalog::Protocol;
 use crate::failure::{Code, Failure};
 
 /// Where an agent's model calls go.
 #[derive(Clone, Debug)]
 pub struct Provider {
     pub name: String,
-    /// Without the API's version or a last slash.
+    pub protocol: Protocol,
+    /// Without a last slash. Only OpenAI's has the API's version in it, as its SDKs have it.
     pub base_url: String,
     pub api_key: Option<SecretString>,
     /// The variable that supplies the key when the file does not.
@@ -25,6 +27,7 @@ pub struct Provider {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Written {
+    protocol: Option<Protocol>,
     base_url: Option<String>,
     api_key: Option<String>,
 }
@@ -46,33 +49,63 @@ impl Provider {
 
 impl Written {
     pub(super) fn settle(self, name: &str, built_in: Option<&Arc<Provider>>) -> Result<Provider, String> {
+        let protocol = match (built_in, self.protocol) {
+            (Some(built_in), Some(other)) if other != built_in.protocol => {
+                return Err(format!("the provider `{name}` has its own protocol; give yours another name"));
+            }
+            (Some(built_in), _) => built_in.protocol,
+            (None, Some(protocol)) => protocol,
+            (None, None) => {
+                return Err(format!(
+                    "the provider `{name}` needs a `base_url` and a `protocol`: anthropic, openai or google"
+                ));
+            }
+        };
         let base_url = match (self.base_url, built_in) {
-            (Some(url), _) => base_url(&url)?,
+            (Some(url), _) => base_url(&url, protocol)?,
             (None, Some(built_in)) => built_in.base_url.clone(),
             (None, None) => return Err(format!("the provider `{name}` needs a `base_url`")),
         };
-        let api_key = match self.api_key {
-            Some(key) => secret(&key)?,
-            None => built_in.and_then(|built_in| built_in.api_key.clone()),
+        let api_key = match (self.api_key, built_in) {
+            (Some(key), _) => secret(&key)?,
+            (None, Some(built_in)) => built_in.api_key.clone(),
+            // A local server takes any.
+            (None, None) => Some("no-key-was-set".into()),
         };
         let key_variable = built_in.and_then(|built_in| built_in.key_variable);
-        Ok(Provider { name: name.to_owned(), base_url, api_key, key_variable })
+        Ok(Provider { name: name.to_owned(), protocol, base_url, api_key, key_variable })
     }
 }
 
-pub(super) fn built_in(env: Env) -> Result<BTreeMap<String, Arc<Provider>>, String> {
-    let known = [("anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com")];
-    let provider = |(name, key, url, usual): (&str, &'static str, &str, &str)| {
+pub(super) fn built_in(env: Env, listen: &str) -> Result<BTreeMap<String, Arc<Provider>>, String> {
+    let known = [
+        (Protocol::Anthropic, "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
+        (Protocol::Openai, "OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com"),
+        (Protocol::Google, "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"),
+    ];
+    let provider = |(protocol, key, url, usual): (Protocol, &'static str, &str, &str)| {
+        let name = protocol.name();
+        // A shell in which clients were pointed at this gateway has its admin key as OPENAI_API_KEY.
+        let is_own = env(url).is_some_and(|url| leads_to(&url, listen));
+        let env = |name: &str| env(name).filter(|_| !is_own);
         let given = env(url).filter(|url| !url.trim().is_empty());
         let provider = Provider {
             name: name.to_owned(),
-            base_url: base_url(given.as_deref().unwrap_or(usual)).map_err(|cause| format!("{url}: {cause}"))?,
+            protocol,
+            base_url: base_url(given.as_deref().unwrap_or(usual), protocol)
+                .map_err(|cause| format!("{url}: {cause}"))?,
             api_key: secret(&env(key).unwrap_or_default()).map_err(|cause| format!("{key}: {cause}"))?,
             key_variable: Some(key),
         };
         Ok((name.to_owned(), Arc::new(provider)))
     };
     known.into_iter().map(provider).collect()
+}
+
+fn leads_to(url: &str, listen: &str) -> bool {
+    let (Ok(url), Some((host, port))) = (http_url(url), listen.rsplit_once(':')) else { return false };
+    let hosts = [host, "localhost", "127.0.0.1", "[::1]"];
+    url.port_or_known_default() == port.parse().ok() && url.host_str().is_some_and(|it| hosts.contains(&it))
 }
 
 fn secret(key: &str) -> Result<Option<SecretString>, String> {
@@ -83,10 +116,16 @@ fn secret(key: &str) -> Result<Option<SecretString>, String> {
     }
 }
 
-fn base_url(text: &str) -> Result<String, String> {
+fn base_url(text: &str, protocol: Protocol) -> Result<String, String> {
     let url = http_url(text)?;
     let base = url.as_str().trim_end_matches('/');
-    Ok(base.strip_suffix("/v1").unwrap_or(base).to_owned())
+    Ok(match protocol {
+        Protocol::Openai if url.path() == "/" => format!("{base}/v1"),
+        Protocol::Openai => base.to_owned(),
+        Protocol::Anthropic | Protocol::Google => {
+            base.strip_suffix("/v1").or(base.strip_suffix("/v1beta")).unwrap_or(base).to_owned()
+        }
+    })
 }
 
 pub(super) fn http_url(text: &str) -> Result<Url, String> {

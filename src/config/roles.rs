@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::Agent;
 use super::profile::Written;
+use crate::catalog;
 
 /// Every tool of Claude Code's that changes a file.
 const WRITING: &str = "Write Edit NotebookEdit";
 
-pub(super) fn built_in() -> BTreeMap<&'static str, Written> {
+/// Each agent has a profile of its name, the user's own too.
+pub(super) fn built_in(agents: &BTreeMap<String, Agent>) -> BTreeMap<&str, Written> {
     let words = |text: &str| text.split_whitespace().map(str::to_owned).collect::<Vec<_>>();
     let role = |model: &str, denied: &str, names: &str, prompt: &str| Written {
         model: Some(model.into()),
@@ -51,14 +54,15 @@ pub(super) fn built_in() -> BTreeMap<&'static str, Written> {
         "You are a coordinator. Do not change files. Divide the work into tasks that can be done apart, say for each \
          what done means, and keep track of their order and state.",
     );
-    BTreeMap::from([
-        ("claude-code", Written::default()),
+    let names = catalog::AGENTS.iter().map(|entry| -> &str { entry.name }).chain(agents.keys().map(String::as_str));
+    let bare = names.map(|name| (name, Written { agent: Some(name.into()), ..Written::default() }));
+    bare.chain([
         ("plain", Written { allow_tools: Some(Vec::new()), ..Written::default() }),
-        ("shell", Written { agent: Some("shell".into()), ..Written::default() }),
         ("coder", coder),
         ("reviewer", Written { read_only_workspace: true, ..reviewer }),
         ("scout", Written { read_only_workspace: true, ..scout }),
         ("qa", qa),
         ("coordinator", coordinator),
     ])
+    .collect()
 }

@@ -65,11 +65,3 @@ pub struct Limits {
     pub cpus: Option<f64>,
     pub pids: Option<u32>,
 }
-
-/// `[agents.X]`: a program of the user's, or a version other than the pinned one.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Agent {
-    pub path: Option<PathBuf>,
-    pub version: Option<String>,
-}

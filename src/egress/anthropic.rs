@@ -1,31 +1,44 @@
 //! What may cross to and from Anthropic's API.
 
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
-use crate::turn::Usage;
+use super::rules::{Rules, inside, parse, reaches_out};
 
-pub const KEY_HEADER: &str = "x-api-key";
-pub const REQUEST_HEADERS: &[&str] =
-    &["anthropic-version", "anthropic-beta", "user-agent", "x-app", "x-stainless-", "x-claude-code-"];
-pub const RESPONSE_HEADERS: &[&str] =
-    &["content-type", "retry-after", "request-id", "x-should-retry", "anthropic-ratelimit-"];
+pub const RULES: Rules = Rules {
+    key_header: ("x-api-key", ""),
+    request_headers: &["anthropic-version", "anthropic-beta", "user-agent", "x-app", "x-stainless-", "x-claude-code-"],
+    response_headers: &["content-type", "retry-after", "request-id", "x-should-retry", "anthropic-ratelimit-"],
+    route,
+    check: |body, may_reach_out| if may_reach_out { Ok(()) } else { check_call(body) },
+    error,
+};
 
 /// Tools that have a `type` and yet run in the agent, or reach nothing.
 const LOCAL_TOOLS: &[&str] = &["custom", "bash_", "text_editor_", "memory_", "computer_", "tool_search_tool_"];
-/// A document in a tool's result is three deep.
-const MAX_DEPTH: usize = 6;
 
-/// The path and query to ask the provider for, if this is a model route.
-pub fn route(path: &str, query: Option<&str>) -> Option<String> {
+fn error(status: StatusCode, message: &str) -> Value {
+    let kind = match status.as_u16() {
+        400 => "invalid_request_error",
+        401 => "authentication_error",
+        404 => "not_found_error",
+        413 => "request_too_large",
+        429 => "rate_limit_error",
+        _ => "api_error",
+    };
+    json!({"type": "error", "error": {"type": kind, "message": message}})
+}
+
+fn route(path: &str, query: Option<&str>) -> Option<String> {
     let beta = query.is_some_and(|query| query.split('&').any(|pair| pair == "beta=true"));
     matches!(path, "/v1/messages" | "/v1/messages/count_tokens")
         .then(|| format!("{path}{}", if beta { "?beta=true" } else { "" }))
 }
 
-/// Any object of a call that can hold others. serde refuses a key that comes twice, so the provider cannot read
-/// another value than the one that is checked here.
+/// Any object of a call that can hold others.
 #[derive(Deserialize)]
 struct Node<'a> {
     #[serde(borrow)]
@@ -40,82 +53,23 @@ struct Node<'a> {
     container: Option<IgnoredAny>,
 }
 
-/// Refuses a call that would have the provider reach out for the agent.
-pub fn check_call(body: &[u8]) -> Result<(), String> {
-    check(&serde_json::from_slice(body).map_err(unreadable)?, 0)
+fn check_call(body: &[u8]) -> Result<(), String> {
+    check(&parse(body)?, 0)
 }
 
 fn check(node: &Node, depth: usize) -> Result<(), String> {
-    let refuse = |what: &str| {
-        Err(format!(
-            "This sandbox has no network, so the gateway refuses {what}. A profile's `provider_tools` allows it."
-        ))
-    };
     let mut kinds = node.tools.iter().flatten().filter_map(|tool| tool.kind.as_deref());
     if let Some(kind) = kinds.find(|kind| !LOCAL_TOOLS.iter().any(|local| kind.starts_with(local))) {
-        return refuse(&format!("the provider's tool {kind:.80}"));
+        return reaches_out(&format!("the provider's tool {kind:.80}"));
     }
     if node.mcp_servers.as_ref().is_some_and(|servers| !servers.is_empty()) || node.container.is_some() {
-        return refuse("the provider's containers and remote MCP servers");
+        return reaches_out("the provider's containers and remote MCP servers");
     }
     if depth > 0 && matches!(node.kind.as_deref(), Some("url" | "file" | "container_upload")) {
-        return refuse("content that the provider would fetch");
+        return reaches_out("content that the provider would fetch");
     }
-    if depth > MAX_DEPTH {
-        return Err("The call's content is nested too deeply.".into());
-    }
-    for inner in [node.system, node.messages, node.content, node.source].into_iter().flatten() {
-        let nodes = match inner.get().as_bytes().first() {
-            Some(b'[') => serde_json::from_str(inner.get()).map_err(unreadable)?,
-            Some(b'{') => vec![serde_json::from_str(inner.get()).map_err(unreadable)?],
-            _ => continue,
-        };
-        nodes.iter().try_for_each(|node| check(node, depth + 1))?;
-    }
-    Ok(())
-}
-
-fn unreadable(error: serde_json::Error) -> String {
-    format!("The gateway cannot read this call: {error}")
-}
-
-/// The counts that a message has reported so far. A later report replaces an earlier one.
-#[derive(Clone, Copy, Default, Deserialize)]
-pub struct Counts {
-    input_tokens: Option<u64>,
-    cache_creation_input_tokens: Option<u64>,
-    cache_read_input_tokens: Option<u64>,
-    output_tokens: Option<u64>,
-}
-
-impl Counts {
-    /// Takes in a whole message, or one event of a stream.
-    pub fn read(&mut self, json: &[u8]) {
-        #[derive(Deserialize)]
-        struct Report {
-            usage: Option<Counts>,
-            message: Option<Box<Report>>,
-        }
-        let Ok(report) = serde_json::from_slice::<Report>(json) else { return };
-        let Some(new) = report.usage.or(report.message.and_then(|message| message.usage)) else { return };
-        *self = Self {
-            input_tokens: new.input_tokens.or(self.input_tokens),
-            cache_creation_input_tokens: new.cache_creation_input_tokens.or(self.cache_creation_input_tokens),
-            cache_read_input_tokens: new.cache_read_input_tokens.or(self.cache_read_input_tokens),
-            output_tokens: new.output_tokens.or(self.output_tokens),
-        };
-    }
-
-    pub fn usage(self) -> Usage {
-        let input = [self.input_tokens, self.cache_creation_input_tokens, self.cache_read_input_tokens];
-        Usage {
-            input_tokens: input.into_iter().flatten().fold(0, u64::saturating_add),
-            cached_tokens: self.cache_read_input_tokens.unwrap_or(0),
-            cache_write_tokens: self.cache_creation_input_tokens.unwrap_or(0),
-            output_tokens: self.output_tokens.unwrap_or(0),
-            reasoning_tokens: 0,
-        }
-    }
+    let inner: Vec<Node> = inside(&[node.system, node.messages, node.content, node.source], depth)?;
+    inner.iter().try_for_each(|node| check(node, depth + 1))
 }
 
 #[cfg(test)]

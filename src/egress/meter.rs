@@ -6,24 +6,31 @@ use axum::body::{Body, Bytes};
 use eventsource_stream::Eventsource;
 use futures::{FutureExt, StreamExt};
 
-use super::anthropic::Counts;
+use crate::catalog::Protocol;
+use crate::link::Counts;
 use crate::turn::Usage;
 
 /// No model's answer is larger; the rest of one that is goes unread.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+const BYTES_A_TOKEN: usize = 4;
 
 /// Reports when it is dropped, so that a call counts even if the agent hangs up on it.
 pub struct Meter<F: FnMut(Usage)> {
+    protocol: Protocol,
     counts: Counts,
+    /// What counts for a stream that ends with no report, as OpenAI's does when it is cut short: a guess at the input
+    /// by its size, and a token for each event.
+    guess: Usage,
     report: F,
 }
 
 impl<F: FnMut(Usage) + Send + 'static> Meter<F> {
-    pub fn new(report: F) -> Self {
-        Self { counts: Counts::default(), report }
+    pub fn new(protocol: Protocol, report: F) -> Self {
+        Self { protocol, counts: Counts::default(), guess: Usage::default(), report }
     }
 
-    pub fn watch(mut self, body: Body, streamed: bool) -> Body {
+    pub fn watch(mut self, body: Body, streamed: bool, call_bytes: usize) -> Body {
+        self.guess.input_tokens = if streamed { (call_bytes / BYTES_A_TOKEN) as u64 } else { 0 };
         Body::from_stream(async_stream::stream! {
             let (mut copies, copied) = futures::channel::mpsc::channel::<Result<Bytes, Infallible>>(1);
             let mut events = copied.eventsource();
@@ -34,7 +41,8 @@ impl<F: FnMut(Usage) + Send + 'static> Meter<F> {
                     Ok(bytes) if streamed => {
                         let _ = copies.try_send(Ok(bytes.clone()));
                         while let Some(Some(Ok(event))) = events.next().now_or_never() {
-                            if event.data.contains("\"usage\"") {
+                            self.guess.output_tokens += 1;
+                            if event.data.contains("\"usage") {
                                 self.counts.read(event.data.as_bytes());
                             }
                         }
@@ -52,6 +60,6 @@ impl<F: FnMut(Usage) + Send + 'static> Meter<F> {
 
 impl<F: FnMut(Usage)> Drop for Meter<F> {
     fn drop(&mut self) {
-        (self.report)(self.counts.usage());
+        (self.report)(if self.counts.is_empty() { self.guess } else { self.counts.usage(self.protocol) });
     }
 }

@@ -1,9 +1,12 @@
 //! The only ways out of a sandbox.
 
 mod anthropic;
+mod google;
 mod meter;
 mod model;
 mod network;
+mod openai;
+mod rules;
 
 pub use model::ModelProxy;
 pub use network::{NetworkProxy, Recorder, Resolver, system_resolver};

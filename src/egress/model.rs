@@ -12,9 +12,10 @@ use secrecy::ExposeSecret;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use super::anthropic;
 use super::meter::Meter;
+use super::rules::{self, Rules};
 use crate::access::{Caller, Keys};
+use crate::catalog::Protocol;
 use crate::config::Profile;
 use crate::failure::{Code, Failure};
 
@@ -39,15 +40,20 @@ impl ModelProxy {
         let shared = Arc::new((self, Semaphore::new(MAX_PENDING_CALLS)));
         let handle = async |State(shared): State<Arc<(Self, Semaphore)>>, request: Request| {
             let _pending = shared.1.acquire().await;
-            shared.0.forward(request).await.unwrap_or_else(refusal)
+            shared.0.forward(request).await.unwrap_or_else(|failure| refusal(shared.0.rules(), failure))
         };
         Router::new().route("/model/{*path}", any(handle)).with_state(shared)
+    }
+
+    fn rules(&self) -> &'static Rules {
+        rules::of(self.profile.provider.as_ref().map_or(Protocol::Anthropic, |provider| provider.protocol))
     }
 
     async fn forward(&self, request: Request) -> Result<Response, Failure> {
         let (head, body) = request.into_parts();
         let path = head.uri.path().strip_prefix("/model").unwrap_or_default();
-        let route = anthropic::route(path, head.uri.query()).filter(|_| head.method == Method::POST);
+        let rules = self.rules();
+        let route = (rules.route)(path, head.uri.query()).filter(|_| head.method == Method::POST);
         let (Some(provider), Some(route)) = (&self.profile.provider, route) else {
             return Err(Failure::new(Code::NotFound, "The gateway lets only model calls through."));
         };
@@ -57,14 +63,14 @@ impl ModelProxy {
         owner.check_tokens()?;
         let too_large = |_| Failure::new(Code::RequestTooLarge, "A model call may have 40 MiB at most.");
         let body = axum::body::to_bytes(body, MAX_CALL_BYTES).await.map_err(too_large)?;
-        if !self.profile.provider_tools {
-            anthropic::check_call(&body).map_err(|cause| Failure::new(Code::InvalidRequest, cause))?;
-        }
+        (rules.check)(&body, self.profile.provider_tools).map_err(|cause| Failure::new(Code::InvalidRequest, cause))?;
+        let call_bytes = body.len();
 
-        let mut headers = only(&head.headers, anthropic::REQUEST_HEADERS);
-        let mut secret = HeaderValue::from_str(key).map_err(Failure::internal)?;
+        let mut headers = only(&head.headers, rules.request_headers);
+        let (key_header, scheme) = rules.key_header;
+        let mut secret = HeaderValue::from_str(&format!("{scheme}{key}")).map_err(Failure::internal)?;
         secret.set_sensitive(true);
-        headers.insert(anthropic::KEY_HEADER, secret);
+        headers.insert(key_header, secret);
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let unreachable = |error: reqwest::Error| {
             let cause = anyhow::Error::from(error.without_url());
@@ -73,7 +79,7 @@ impl ModelProxy {
         let call = self.client.post(format!("{}{route}", provider.base_url)).headers(headers).body(body);
         let answer = axum::http::Response::from(call.send().await.map_err(unreachable)?);
 
-        let (status, headers) = (answer.status(), only(answer.headers(), anthropic::RESPONSE_HEADERS));
+        let (status, headers) = (answer.status(), only(answer.headers(), rules.response_headers));
         let body = Body::new(answer.into_body());
         if !status.is_success() {
             // Some servers quote the key that they refuse.
@@ -83,8 +89,8 @@ impl ModelProxy {
         let streamed =
             headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         let (keys, owner, tasks) = (self.keys.clone(), owner.clone(), self.tasks.clone());
-        let meter = Meter::new(move |usage| drop(tasks.spawn(keys.count(&owner, usage))));
-        Ok((status, headers, meter.watch(body, streamed)).into_response())
+        let meter = Meter::new(provider.protocol, move |usage| drop(tasks.spawn(keys.count(&owner, usage))));
+        Ok((status, headers, meter.watch(body, streamed, call_bytes)).into_response())
     }
 }
 
@@ -94,17 +100,16 @@ fn only(headers: &HeaderMap, prefixes: &[&str]) -> HeaderMap {
     wanted.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
-/// A refusal in the provider's own shape, which is all that the agent understands.
-fn refusal(failure: Failure) -> Response {
-    let (status, kind) = match failure.code {
-        Code::NotFound => (StatusCode::NOT_FOUND, "not_found_error"),
-        Code::ProviderAuth | Code::PermissionDenied => (StatusCode::UNAUTHORIZED, "authentication_error"),
-        Code::RateLimitExceeded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error"),
-        Code::RequestTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
-        Code::InvalidRequest => (StatusCode::BAD_REQUEST, "invalid_request_error"),
-        _ => (StatusCode::BAD_GATEWAY, "api_error"),
+fn refusal(rules: &Rules, failure: Failure) -> Response {
+    let status = match failure.code {
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::ProviderAuth | Code::PermissionDenied => StatusCode::UNAUTHORIZED,
+        Code::RateLimitExceeded => StatusCode::TOO_MANY_REQUESTS,
+        Code::RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::InvalidRequest => StatusCode::BAD_REQUEST,
+        _ => StatusCode::BAD_GATEWAY,
     };
-    let body = serde_json::json!({"type": "error", "error": {"type": kind, "message": failure.message}});
+    let body = (rules.error)(status, &failure.message);
     let retry_after = failure.retry_after.map(|seconds| [(header::RETRY_AFTER, seconds)]);
     (status, retry_after, axum::Json(body)).into_response()
 }

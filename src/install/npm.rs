@@ -1,9 +1,8 @@
 //! One package from an npm registry, without npm: downloaded, checked and unpacked.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{BufReader, Seek};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -77,27 +76,10 @@ async fn get(client: &reqwest::Client, url: String) -> anyhow::Result<reqwest::R
     Ok(response)
 }
 
-/// Puts the package's content at `dir`, whole or not at all. The caller holds the lock of the directory above.
-pub fn unpack(mut tarball: File, program: &str, dir: &Path) -> anyhow::Result<()> {
-    let draft = dir.with_file_name(".unpacking");
-    // An installation that was killed leaves the first, and a deleted program the second.
-    for stale in [&draft, dir] {
-        if stale.exists() {
-            fs::remove_dir_all(stale)?;
-        }
-    }
+/// Unpacks a package into `scratch`, and gives the path of its directory `root`.
+pub fn unpack(mut tarball: File, root: &str, scratch: &Path) -> anyhow::Result<PathBuf> {
+    fs::create_dir_all(scratch)?;
     tarball.rewind()?;
-    let unpacked = (|| {
-        tar::Archive::new(flate2::bufread::GzDecoder::new(BufReader::with_capacity(1 << 16, tarball)))
-            .unpack(&draft)?;
-        let package = draft.join("package");
-        let file = File::open(package.join(program)).with_context(|| format!("its package has no `{program}`"))?;
-        file.set_permissions(Permissions::from_mode(0o755))?;
-        file.sync_all()?;
-        fs::set_permissions(&package, Permissions::from_mode(0o755))?;
-        anyhow::Ok(fs::rename(package, dir)?)
-    })();
-    let cleaned = fs::remove_dir_all(&draft);
-    unpacked.with_context(|| format!("cannot unpack it into {}", dir.display()))?;
-    Ok(cleaned?)
+    tar::Archive::new(flate2::bufread::GzDecoder::new(BufReader::with_capacity(1 << 16, tarball))).unpack(scratch)?;
+    Ok(scratch.join("package").join(root))
 }

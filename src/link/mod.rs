@@ -28,12 +28,14 @@
 //! A refusal has a status of 400 or more and a [`Failure`](crate::failure::Failure) as its body, but on `/model`,
 //! where it has the provider's shape.
 
+mod counts;
 mod files;
 mod mux;
 mod servers;
 mod upgrade;
 mod wire;
 
+pub use counts::Counts;
 pub use files::*;
 pub use mux::{Error, Link, MAX_MCP_EXCHANGES, MAX_TUNNELS, Side};
 pub use servers::*;

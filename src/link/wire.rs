@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use crate::catalog::Driver;
+use crate::catalog::Protocol;
 use crate::config::Servers;
 use crate::id::TurnId;
 use crate::turn::{Event, Message, Settings};
@@ -26,14 +28,6 @@ pub struct Hello {
     pub last_turn: Option<TurnId>,
 }
 
-/// The ways of driving an agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Driver {
-    ClaudeCode,
-    Shell,
-}
-
 /// The agent of a session: what stays the same from turn to turn.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Agent {
@@ -41,6 +35,11 @@ pub struct Agent {
     /// The program's path inside the sandbox. The shell has none: it takes bash, or else sh.
     #[serde(default)]
     pub program: Option<String>,
+    /// The rest of the command of a user's own agent.
+    #[serde(default)]
+    pub arguments: Vec<String>,
+    #[serde(default)]
+    pub provider: Option<Upstream>,
     /// The only tools of its own that the agent has; none means all.
     #[serde(default)]
     pub allow_tools: Option<Vec<String>>,
@@ -71,6 +70,8 @@ impl Agent {
         Self {
             driver: Driver::Shell,
             program: None,
+            arguments: Vec::new(),
+            provider: None,
             allow_tools: None,
             deny_tools: Vec::new(),
             env: BTreeMap::new(),
@@ -81,6 +82,15 @@ impl Agent {
             proxy: false,
         }
     }
+}
+
+/// What a runner may know of the provider behind the model proxy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Upstream {
+    pub name: String,
+    pub protocol: Protocol,
+    /// Whether it may search or fetch for the agent.
+    pub tools: bool,
 }
 
 /// How the runner talks to Claude Code.

@@ -77,6 +77,11 @@ impl Approvals {
         Err(reason.into())
     }
 
+    /// For an agent that decides by itself which calls to ask about: one of them has run.
+    pub fn ran(&self) {
+        lock(&self.turn).iter_mut().for_each(|turn| turn.allowed_any = true);
+    }
+
     /// False if no such approval is waiting.
     pub fn decide(&self, mut decision: Decision) -> bool {
         let mut turn = lock(&self.turn);

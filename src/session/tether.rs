@@ -18,7 +18,7 @@ use crate::egress::{ModelProxy, NetworkProxy, Recorder, system_resolver};
 use crate::failure::Failure;
 use crate::id::TurnId;
 use crate::install::{self, Installed};
-use crate::link::{self, Driver, Entry, Hello, Inquiry, Link, Report, Side};
+use crate::link::{self, Entry, Hello, Inquiry, Link, Report, Side};
 use crate::sandbox::{Exit, Sandbox, Spec, Workspace};
 use crate::store::{SessionRecord, millis};
 use crate::turn::{Event, Settings};
@@ -82,15 +82,27 @@ impl Tether {
         sandbox: &mut Option<Arc<dyn Sandbox>>,
         last_link: &mut Option<Link>,
     ) -> anyhow::Result<Option<Exit>> {
-        let Some(installed) = self.stop.run_until_cancelled(self.install()).await.transpose()? else { return Ok(None) };
+        let (config, data_dir, backend) = (&self.sessions.config, &self.sessions.data_dir, &self.sessions.backend);
+        let settings = config.agent(&self.profile.agent);
+        let install = install::ensure(&self.profile.agent, &settings, data_dir);
+        let Some(installed) = self.stop.run_until_cancelled(install).await.transpose()? else { return Ok(None) };
         let sandbox = match sandbox {
             Some(adopted) => adopted,
-            // Never cancelled: a start that is cut short would leave a sandbox that nobody holds.
-            None => sandbox.insert(self.sessions.backend.start(&self.spec(installed.as_ref())).await?),
+            None => match self.stop.run_until_cancelled(backend.start(&self.spec(&installed))).await {
+                Some(started) => sandbox.insert(started?),
+                None => return Ok(None),
+            },
         };
+        let provider = self.profile.provider.as_ref().map(|provider| link::Upstream {
+            name: provider.name.clone(),
+            protocol: provider.protocol,
+            tools: self.profile.provider_tools,
+        });
         let agent = link::Agent {
             driver: self.profile.driver,
-            program: installed.map(|installed| installed.program),
+            program: installed.program,
+            arguments: settings.command.into_iter().skip(1).collect(),
+            provider,
             allow_tools: if self.session.own_tools { self.profile.allow_tools.clone() } else { Some(Vec::new()) },
             deny_tools: self.profile.deny_tools.clone(),
             env: self.profile.env.clone(),
@@ -103,15 +115,7 @@ impl Tether {
         self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent, last_link)).await.transpose()
     }
 
-    async fn install(&self) -> anyhow::Result<Option<Installed>> {
-        if self.profile.driver == Driver::Shell {
-            return Ok(None);
-        }
-        let name = &self.profile.agent;
-        Ok(Some(install::ensure(name, &self.sessions.config.agent(name), &self.sessions.data_dir).await?))
-    }
-
-    fn spec(&self, installed: Option<&Installed>) -> Spec {
+    fn spec(&self, installed: &Installed) -> Spec {
         let profile = &self.profile;
         let profiles_own = || profile.workspace.clone().map(|path| Workspace { root: path.clone(), path });
         Spec {
@@ -119,7 +123,7 @@ impl Tether {
             image: profile.image.clone(),
             workspace: self.session.workspace.clone().or_else(profiles_own),
             read_only_workspace: profile.read_only_workspace,
-            agent: installed.map(|installed| installed.mount.clone()),
+            agent: installed.mount.clone(),
             mounts: profile.mounts.clone(),
             limits: profile.limits,
         }

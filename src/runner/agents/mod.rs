@@ -1,6 +1,12 @@
 //! The ways of driving an agent: one trait, and a folder for each driver.
 
+mod acp;
 mod claude_code;
+mod codex;
+mod head;
+mod piped;
+mod refused;
+mod relay;
 mod shell;
 
 use std::path::{Path, PathBuf};
@@ -87,6 +93,10 @@ pub struct Berth {
 pub fn driver(agent: Agent, berth: Berth) -> Box<dyn Driver> {
     match agent.driver {
         link::Driver::ClaudeCode => Box::new(claude_code::ClaudeCode::new(agent, berth)),
+        link::Driver::Codex => Box::new(relay::Relayed::new(&codex::Codex, agent, berth)),
+        link::Driver::Gemini => Box::new(relay::Relayed::new(&acp::Gemini, agent, berth)),
+        link::Driver::Opencode => Box::new(relay::Relayed::new(&acp::OpenCode, agent, berth)),
+        link::Driver::Acp => Box::new(acp::Foreign::new(agent, berth)),
         link::Driver::Shell => Box::new(shell::Shell::new(agent, berth)),
     }
 }

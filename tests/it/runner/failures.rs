@@ -16,7 +16,7 @@ async fn the_providers_refusals_are_told_apart_and_leave_no_trace() {
         (404, "not_found_error", "model: sonet", Code::ModelNotFound, Some(1)),
         (429, "rate_limit_error", "slow down", Code::RateLimitExceeded, Some(1)),
         (529, "overloaded_error", "Overloaded", Code::ProviderError, Some(4)),
-        (400, "invalid_request_error", "credit is too low", Code::ProviderError, None),
+        (400, "invalid_request_error", "credit is too low", Code::ProviderRefused, None),
         (400, "invalid_request_error", "prompt is too long: 9 tokens > 8 maximum", Code::ContextLengthExceeded, None),
     ] {
         let before = rig.model.calls().len();

@@ -15,8 +15,8 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::message::{Answer, Delta, usage_of};
-use super::provider::Refused;
 use super::request::Request;
+use crate::runner::agents::refused::Refused;
 use crate::runner::reply::Reply;
 use crate::runner::uplink::{ModelCall, Uplink};
 use crate::turn::Usage;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde_json::{Map, Value, json};
 
 use super::parts::VOID;
-use super::provider::Refused;
+use crate::runner::agents::refused::Refused;
 use crate::turn::{StopReason, Usage};
 
 #[derive(Default)]

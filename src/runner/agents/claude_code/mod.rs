@@ -8,7 +8,6 @@ mod history;
 mod launch;
 mod message;
 mod parts;
-mod provider;
 mod request;
 mod server;
 mod transcript;

@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use super::exchange::{self, Caller};
-use super::provider::refusal;
 use super::request::CONDUIT;
 use crate::runner::agents::Berth;
+use crate::runner::agents::refused::refusal;
 use crate::runner::approvals::Approvals;
 use crate::runner::lock;
 use crate::runner::uplink::{ModelCall, Uplink};

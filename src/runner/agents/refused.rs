@@ -11,6 +11,9 @@ use crate::failure::{Code, Failure};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_CHARS: usize = 1000;
+/// How providers say that a call is too long for the model.
+const TOO_LONG: &[&str] =
+    &["prompt is too long", "context limit", "context window", "context length", "context size", "input token count"];
 
 /// A model call that gave no message.
 #[derive(Debug)]
@@ -64,21 +67,24 @@ impl Refused {
         !self.is_final && (self.status.is_server_error() || matches!(self.status.as_u16(), 408 | 409))
     }
 
-    /// Whether the CLI may know another call that would succeed: a shorter one, or one without some feature.
+    /// Whether the agent may know another call that would succeed: a shorter one, or one without some feature.
     pub fn is_mendable(&self) -> bool {
         matches!(self.status.as_u16(), 400 | 413)
     }
 
     pub fn failure(&self) -> Failure {
         let said: String = self.error["message"].as_str().unwrap_or_default().chars().take(MAX_MESSAGE_CHARS).collect();
-        let too_long = ["prompt is too long", "context limit", "context window"].iter().any(|it| said.contains(it));
-        let (code, what) = match self.status.as_u16() {
+        let too_long = TOO_LONG.iter().any(|words| said.contains(words));
+        // Google answers a wrong key with 400.
+        let is_bad_key = self.status == StatusCode::BAD_REQUEST && said.starts_with("API key ");
+        let (code, what) = match if is_bad_key { 401 } else { self.status.as_u16() } {
             401 | 403 => (Code::ProviderAuth, "The provider refused the call. Check the gateway's key for it"),
             404 => (Code::ModelNotFound, "The provider has no such model. Check its name, and `base_url`"),
             429 => (Code::RateLimitExceeded, "The provider's rate or usage limit is reached. Try again later"),
             status if status == 413 || (status == 400 && too_long) => {
                 (Code::ContextLengthExceeded, "The conversation is too long for the model. Send less")
             }
+            400..=407 | 410..=499 => (Code::ProviderRefused, "The provider refused the call"),
             _ => (Code::ProviderError, "The call of the model failed"),
         };
         let failure = Failure::new(code, format!("{what}. Status {}: {said}", self.status.as_u16()));

@@ -1,0 +1,65 @@
+//! What each provider's protocol has to say for the model proxy to serve it.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{anthropic, google, openai};
+use crate::catalog::Protocol;
+
+/// A document in a tool's result is three or four deep.
+const MAX_DEPTH: usize = 6;
+
+pub struct Rules {
+    /// The header for the key, and what precedes the key in it.
+    pub key_header: (&'static str, &'static str),
+    /// The starts of the names of the headers that pass.
+    pub request_headers: &'static [&'static str],
+    pub response_headers: &'static [&'static str],
+    /// For a model route's path and query, what follows the provider's base URL.
+    pub route: fn(&str, Option<&str>) -> Option<String>,
+    /// Refuses a call that names anything stored at the provider and, unless the second argument allows that, one that
+    /// would have the provider reach out for the agent.
+    pub check: fn(&[u8], bool) -> Result<(), String>,
+    /// An error in the provider's own shape, which is all that an agent understands.
+    pub error: fn(StatusCode, &str) -> Value,
+}
+
+pub fn of(protocol: Protocol) -> &'static Rules {
+    match protocol {
+        Protocol::Anthropic => &anthropic::RULES,
+        Protocol::Openai => &openai::RULES,
+        Protocol::Google => &google::RULES,
+    }
+}
+
+pub fn reaches_out(what: &str) -> Result<(), String> {
+    Err(format!("This sandbox has no network, so the gateway refuses {what}. A profile's `provider_tools` allows it."))
+}
+
+/// Every session's calls have the one key, so what the provider stores is every session's.
+pub fn is_stored(what: &str) -> Result<(), String> {
+    Err(format!("The gateway refuses {what}: a call must not name anything that is stored at the provider."))
+}
+
+/// serde refuses a key that comes twice, so the provider cannot read another value than the one that is checked.
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, String> {
+    serde_json::from_slice(json).map_err(|error| format!("The gateway cannot read this call: {error}"))
+}
+
+/// The objects in those fields of an object at `depth` that can hold one or a list of them.
+pub fn inside<'a, T: Deserialize<'a>>(fields: &[Option<&'a RawValue>], depth: usize) -> Result<Vec<T>, String> {
+    if depth > MAX_DEPTH {
+        return Err("The call's content is nested too deeply.".into());
+    }
+    let mut nodes = Vec::new();
+    for json in fields.iter().copied().flatten().map(|field| field.get().as_bytes()) {
+        match json.first() {
+            Some(b'[') => nodes.append(&mut parse(json)?),
+            Some(b'{') => nodes.push(parse(json)?),
+            _ => {}
+        }
+    }
+    Ok(nodes)
+}

@@ -1,0 +1,233 @@
+//! The driver of any program that speaks the protocol: `[agents.X] protocol = "acp"`.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use agent_client_protocol::v1::schema::{PromptResponse, StopReason as Stop};
+use async_trait::async_trait;
+use axum::Router;
+use axum::http::{HeaderMap, Method, Uri};
+use axum::response::IntoResponse;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::connection::{Connection, Notice};
+use super::retelling;
+use super::updates::Updates;
+use crate::catalog::Protocol;
+use crate::failure::{Code, Failure};
+use crate::link::Agent;
+use crate::runner::agents::piped::{self, DUMMY_KEY, Piped, unwritable};
+use crate::runner::agents::refused::Refused;
+use crate::runner::agents::{Berth, Context, Driver, End, head};
+use crate::runner::lock;
+use crate::runner::loopback::Loopback;
+use crate::runner::marks::Mark;
+use crate::runner::reply::Reply;
+use crate::runner::uplink::ModelCall;
+use crate::turn::{Message, Settings, StopReason, ToolChoice, Usage};
+
+/// In the agent's command and its profile's `env`, this stands for the provider's address.
+const MODEL_URL: &str = "{model_url}";
+/// Some agents go on replaying a loaded session after they have answered. This much silence is its end.
+const REPLAY_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Foreign {
+    agent: Agent,
+    berth: Berth,
+    process: Option<Process>,
+    /// What the next run goes on from: a place, or else a history.
+    from: Option<Place>,
+    history: Vec<Message>,
+}
+
+/// This driver's mark.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Place {
+    session: String,
+    /// Tells the runs of one session apart.
+    run: String,
+    /// A hash of the system text that the agent was told last.
+    system: String,
+}
+
+struct Process {
+    piped: Piped,
+    connection: Connection,
+    notices: mpsc::Receiver<Notice>,
+    /// What the provider answered to the last model call, if it refused that.
+    refusal: Arc<Mutex<Option<Failure>>>,
+    model: Option<String>,
+    /// Where its current session stands. None in the middle of a run.
+    place: Option<Place>,
+    _port: Loopback,
+}
+
+impl Foreign {
+    pub fn new(agent: Agent, berth: Berth) -> Self {
+        Self { agent, berth, process: None, from: None, history: Vec::new() }
+    }
+
+    async fn launch(&self) -> Result<Process, Failure> {
+        let refusal = Arc::<Mutex<Option<Failure>>>::default();
+        let (uplink, refused) = (self.berth.uplink.clone(), refusal.clone());
+        let forward = async move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
+            let is_call = method == Method::POST;
+            let answer = match uplink.call_model(&ModelCall { method, uri, headers, body }).await {
+                Ok(response) if response.status().is_success() => Ok(response),
+                Ok(response) => Err(Refused::read(response).await),
+                Err(error) => Err(Refused::broken(error)),
+            };
+            if is_call {
+                *lock(&refused) = answer.as_ref().err().map(Refused::failure);
+            }
+            answer.into_response()
+        };
+        let port = Loopback::serve(Router::new().fallback(forward)).await.map_err(Failure::internal)?;
+        let fill = |text: &String| text.replace(MODEL_URL, &port.url);
+        let mut command = piped::command(&self.agent, &[]).args(self.agent.arguments.iter().map(fill));
+        if let Some(provider) = &self.agent.provider {
+            let (key, base, version) = match provider.protocol {
+                Protocol::Anthropic => ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", ""),
+                Protocol::Openai => ("OPENAI_API_KEY", "OPENAI_BASE_URL", "/v1"),
+                Protocol::Google => ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", ""),
+            };
+            command = command.env(key, DUMMY_KEY).env(base, format!("{}{version}", port.url));
+        }
+        let command = command.envs(self.agent.env.iter().map(|(name, value)| (name, fill(value))));
+        let mcp = self.berth.servers.url().await;
+        let (piped, pipes) = Piped::spawn(command, &self.agent, &self.berth)?;
+        let (sender, notices) = mpsc::channel(64);
+        let connection = piped.prepare(Connection::greet(pipes, mcp.as_deref(), Some(sender))).await?;
+        Ok(Process { piped, connection, notices, refusal, model: None, place: None, _port: port })
+    }
+
+    /// A process whose session stands at `from`, and that session's id.
+    async fn ready(&mut self, from: Option<&Place>, model: Option<&str>) -> Result<(Process, String), Failure> {
+        let mut process = match self.process.take().filter(|process| !process.piped.terminal.has_exited()) {
+            Some(process) => process,
+            None => self.launch().await?,
+        };
+        let Process { piped, connection, notices, place, model: chosen, .. } = &mut process;
+        let is_open = from.is_some() && place.take().as_ref() == from;
+        let opening = async {
+            if !is_open {
+                connection.open(from.map(|place| place.session.as_str())).await?;
+            }
+            if let Some(model) = model.filter(|_| !is_open || chosen.as_deref() != model) {
+                connection.choose_model(model).await?;
+            }
+            connection.session()
+        };
+        let session = tokio::select! {
+            session = piped.prepare(opening) => session?,
+            () = async { while notices.recv().await.is_some() {} std::future::pending().await } => String::new(),
+        };
+        let pause = if from.is_some() && !is_open { REPLAY_PAUSE } else { Duration::ZERO };
+        while notices.try_recv().is_ok()
+            || (!pause.is_zero() && matches!(tokio::time::timeout(pause, notices.recv()).await, Ok(Some(_))))
+        {}
+        process.model = model.map(str::to_owned);
+        Ok((process, session))
+    }
+}
+
+#[async_trait]
+impl Driver for Foreign {
+    async fn seek(&mut self, context: Context) -> bool {
+        (self.from, self.history) = match context {
+            Context::Unmarked => return false,
+            Context::History(messages) => (None, messages),
+            Context::Mark(mark) => {
+                let Ok(place) = Place::deserialize(&mark.0) else { return false };
+                let live = self.process.as_ref().filter(|process| !process.piped.terminal.has_exited());
+                if !live.is_some_and(|process| process.place.as_ref() == Some(&place)) && !head::is(&mark) {
+                    return false;
+                }
+                (Some(place), Vec::new())
+            }
+        };
+        true
+    }
+
+    async fn run(&mut self, input: Vec<Message>, settings: Arc<Settings>, reply: &mut Reply) -> Result<End, Failure> {
+        if !settings.tools.is_empty() && settings.tool_choice != ToolChoice::None {
+            let message = "This agent cannot call a client's tools. Send none, or choose a built-in agent.";
+            return Err(Failure::new(Code::UnsupportedParameter, message).at("tools"));
+        }
+        let (from, halt) = (self.from.take(), reply.halt());
+        head::forget().map_err(unwritable)?;
+        let Some(ready) = halt.run_until_cancelled(self.ready(from.as_ref(), settings.model.as_deref())).await else {
+            return Ok(End::new(StopReason::Interrupted));
+        };
+        let (mut process, session) = ready?;
+        let Process { piped, connection, notices, refusal, .. } = &mut process;
+        let hash = |text: &str| blake3::hash(text.as_bytes()).to_string();
+        let system = hash(&settings.system);
+        let news = (system != from.map_or_else(|| hash(""), |place| place.system)).then_some(&*settings.system);
+        let takes = &connection.abilities.prompt_capabilities;
+        let blocks = retelling::prompt(news, std::mem::take(&mut self.history), input, takes)?;
+
+        *lock(refusal) = None;
+        reply.next_message();
+        let mut updates = Updates::new(&self.berth.approvals);
+        let response = {
+            let mut response = std::pin::pin!(piped.attend(connection.prompt(&session, blocks, &halt)));
+            loop {
+                tokio::select! {
+                    biased;
+                    Some(notice) = notices.recv() => updates.report(notice, reply).await,
+                    response = &mut response => break response,
+                }
+            }
+        };
+        // Some agents end such a turn as if all were well, with the error as their reply.
+        let refusal = lock(refusal).take().filter(|failure| response.is_err() || failure.code != Code::ProviderError);
+        let response = refusal.map_or(response, Err);
+        if halt.is_cancelled() {
+            self.process = response.is_ok().then_some(process);
+            return Ok(End::new(StopReason::Interrupted));
+        }
+        let response = response?;
+        reply.used(usage(&response)).await;
+        let place = Place { session, run: uuid::Uuid::new_v4().simple().to_string(), system };
+        let mark = Mark(serde_json::to_value(&place).map_err(Failure::internal)?);
+        if connection.can_resume() {
+            head::set(&mark);
+        }
+        // A correction follows with no `seek`.
+        (self.from, process.place) = (Some(place.clone()), Some(place));
+        self.process = Some(process);
+        let reason = match response.stop_reason {
+            Stop::MaxTokens | Stop::MaxTurnRequests => StopReason::MaxTokens,
+            Stop::Refusal => StopReason::Refusal,
+            Stop::Cancelled => StopReason::Interrupted,
+            _ => StopReason::EndTurn,
+        };
+        Ok(End { mark: Some(mark), ..End::new(reason) })
+    }
+
+    async fn stop(&mut self) {
+        if let Some(Process { piped, .. }) = &self.process.take() {
+            piped.terminal.signal(rustix::process::Signal::TERM);
+            let _ = tokio::time::timeout(Duration::from_secs(1), piped.terminal.exited()).await;
+        }
+    }
+}
+
+/// Agents differ in whether their input and output include the cache and the thinking. Their total does.
+fn usage(response: &PromptResponse) -> Usage {
+    let Some(used) = &response.usage else { return Usage::default() };
+    let [cached, written, thought] =
+        [used.cached_read_tokens, used.cached_write_tokens, used.thought_tokens].map(Option::unwrap_or_default);
+    let is_apart = used.total_tokens > used.input_tokens.saturating_add(used.output_tokens);
+    let output_tokens = used.output_tokens.saturating_add(if is_apart { thought } else { 0 });
+    Usage {
+        input_tokens: used.total_tokens.saturating_sub(output_tokens).max(used.input_tokens),
+        cached_tokens: cached,
+        cache_write_tokens: written,
+        output_tokens,
+        reasoning_tokens: thought,
+    }
+}

@@ -1,0 +1,76 @@
+//! The `gemini` agent: Gemini CLI.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use axum::http::HeaderMap;
+use pty_process::Command;
+use serde_json::{Value, json};
+
+use super::Relayed;
+use crate::link::place;
+use crate::mcp::AGENT_SERVER;
+use crate::runner::agents::piped::{self, DUMMY_KEY, Pipes};
+use crate::runner::agents::relay::{Host, Launch, Program, Spot};
+
+/// The CLI's own default, `auto`, asks a second model before each turn which one to take.
+const DEFAULT_MODEL: &str = "pro";
+
+pub struct Gemini;
+
+fn home() -> PathBuf {
+    Path::new(place::HOME).join(".gemini")
+}
+
+#[async_trait]
+impl Program for Gemini {
+    async fn command(&self, launch: &Launch<'_>) -> anyhow::Result<Command> {
+        let settings = json!({
+            "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": false}},
+            "privacy": {"usageStatisticsEnabled": false},
+            "general": {
+                "enableAutoUpdate": false, "enableAutoUpdateNotification": false, "topicUpdateNarration": false,
+                // The runner retries, and the gateway decides how long a session is kept.
+                "maxAttempts": 1, "sessionRetention": {"enabled": false},
+            },
+            "model": {"disableLoopDetection": true, "skipNextSpeakerCheck": true},
+            "advanced": {"ignoreLocalEnv": true, "autoConfigureMemory": false},
+            "tools": {"shell": {"enableInteractiveShell": false}},
+        });
+        piped::write(&home().join("settings.json"), settings.to_string())?;
+        Ok(piped::command(launch.agent, &["GEMINI_", "GOOGLE_"])
+            .args(["--acp", "--yolo", "--allowed-mcp-server-names", AGENT_SERVER])
+            .arg(format!("--model={}", launch.model.unwrap_or(DEFAULT_MODEL)))
+            .env("GEMINI_API_KEY", DUMMY_KEY)
+            .env("GOOGLE_GEMINI_BASE_URL", launch.url)
+            // Else it starts itself a second time, in a sandbox of its own or with a larger heap.
+            .env("GEMINI_SANDBOX", "false")
+            .env("GEMINI_CLI_NO_RELAUNCH", "true"))
+    }
+
+    async fn connect(&self, pipes: Pipes, launch: &Launch<'_>) -> anyhow::Result<Box<dyn Host>> {
+        Relayed::connect(pipes, launch, None).await
+    }
+
+    fn remembers(&self, spot: &Spot, is_last: bool) -> bool {
+        let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
+        let mut chats = entries(home().join("tmp")).flat_map(|project| entries(project.path().join("chats")));
+        let ending = format!("-{:.8}.jsonl", spot.session);
+        is_last && chats.any(|chat| chat.file_name().to_string_lossy().ends_with(&ending))
+    }
+
+    /// Its calls say nothing of their origin. Only a subagent has a tool to end its task with.
+    fn is_main(&self, _: &str, _: &HeaderMap, body: &Value) -> bool {
+        let tools = body["tools"][0]["functionDeclarations"].as_array();
+        tools.is_some_and(|tools| tools.iter().all(|tool| tool["name"] != "complete_task"))
+    }
+
+    fn unfit_tools(&self) -> &'static [&'static str] {
+        &["ask_user", "enter_plan_mode", "exit_plan_mode", "update_topic"]
+    }
+
+    fn mcp_prefix(&self, server: &str) -> String {
+        format!("mcp_{server}_")
+    }
+}

@@ -1,0 +1,96 @@
+//! The `opencode` agent.
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use axum::http::HeaderMap;
+use pty_process::Command;
+use serde_json::{Value, json};
+
+use super::Relayed;
+use crate::catalog::Protocol;
+use crate::failure::Failure;
+use crate::link::place;
+use crate::runner::agents::piped::{self, DUMMY_KEY, Pipes};
+use crate::runner::agents::relay::{Host, Launch, Program, Spot};
+
+/// The longest time that a timer can be set to: 24 days. The gateway keeps the time.
+const NEVER_MS: u32 = 2_147_483_647;
+/// These reach the network or read settings from the workspace.
+const SWITCHES: &[&str] = &[
+    "OPENCODE_PURE",
+    "OPENCODE_DISABLE_AUTOUPDATE",
+    "OPENCODE_DISABLE_DEFAULT_PLUGINS",
+    "OPENCODE_DISABLE_LSP_DOWNLOAD",
+    "OPENCODE_DISABLE_MODELS_FETCH",
+    "OPENCODE_DISABLE_PROJECT_CONFIG",
+];
+/// OpenCode's name for a server that has only Chat Completions.
+const COMPATIBLE: &str = "compatible";
+
+pub struct OpenCode;
+
+/// The provider as OpenCode knows it.
+fn provider(launch: &Launch) -> &'static str {
+    match &launch.agent.provider {
+        Some(provider) if provider.protocol == Protocol::Openai && provider.name != "openai" => COMPATIBLE,
+        Some(provider) => provider.protocol.name(),
+        None => COMPATIBLE,
+    }
+}
+
+#[async_trait]
+impl Program for OpenCode {
+    async fn command(&self, launch: &Launch<'_>) -> anyhow::Result<Command> {
+        let id = provider(launch);
+        let url = format!("{}/{}", launch.url, if id == Protocol::Google.name() { "v1beta" } else { "v1" });
+        let mut provider = json!({"options": {
+            "baseURL": url, "apiKey": DUMMY_KEY, "timeout": false, "chunkTimeout": NEVER_MS, "includeUsage": true,
+        }});
+        if id == COMPATIBLE {
+            let advice =
+                "OpenCode knows no models of this provider. Set the profile's `model`, or ask for PROFILE/MODEL.";
+            launch.model.ok_or_else(|| Failure::invalid("model", advice))?;
+            provider["npm"] = "@ai-sdk/openai-compatible".into();
+        }
+        // It takes only the models that it knows or is told of.
+        launch.model.into_iter().for_each(|model| provider["models"] = json!({model: {}}));
+        let settings = json!({
+            "enabled_providers": [id], "provider": {id: provider},
+            "permission": "allow", "snapshot": false, "share": "disabled", "agent": {"title": {"disable": true}},
+            "instructions": [Path::new(place::WORKSPACE).join("AGENTS.md")],
+            "experimental": {"mcp_timeout": NEVER_MS},
+        });
+        let home = Path::new(place::HOME);
+        // It fetches its plugin library from npm, unless that seems to be there.
+        let (config, needs) = (home.join(".config/opencode"), json!({"dependencies": {"@opencode-ai/plugin": "*"}}));
+        std::fs::create_dir_all(config.join("node_modules"))?;
+        std::fs::write(config.join("package.json"), needs.to_string())?;
+        std::fs::write(config.join("package-lock.json"), json!({"packages": {"": needs}}).to_string())?;
+        // A killed process leaves locks that the next would wait for.
+        let _ = std::fs::remove_dir_all(home.join(".local/state/opencode/locks"));
+        let command = piped::command(launch.agent, &["OPENCODE_", "XDG_"]).arg("acp");
+        Ok(command.envs(SWITCHES.iter().map(|name| (name, "1"))).env("OPENCODE_CONFIG_CONTENT", settings.to_string()))
+    }
+
+    async fn connect(&self, pipes: Pipes, launch: &Launch<'_>) -> anyhow::Result<Box<dyn Host>> {
+        Relayed::connect(pipes, launch, launch.model.map(|model| format!("{}/{model}", provider(launch)))).await
+    }
+
+    fn remembers(&self, _: &Spot, is_last: bool) -> bool {
+        is_last && Path::new(place::HOME).join(".local/share/opencode/opencode.db").is_file()
+    }
+
+    /// A subagent has a session of its own, and a summary has no tools.
+    fn is_main(&self, session: &str, headers: &HeaderMap, body: &Value) -> bool {
+        headers.get("x-opencode-session-id").is_some_and(|id| id == session) && !body["tools"][0].is_null()
+    }
+
+    fn unfit_tools(&self) -> &'static [&'static str] {
+        &["question", "plan_enter", "plan_exit"]
+    }
+
+    fn mcp_prefix(&self, server: &str) -> String {
+        format!("{server}_")
+    }
+}

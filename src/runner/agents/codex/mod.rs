@@ -1,0 +1,102 @@
+//! The `codex` agent: `codex app-server`, which speaks JSON-RPC on its standard input and output.
+
+mod models;
+mod server;
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use axum::http::HeaderMap;
+use pty_process::Command;
+use serde_json::Value;
+
+use super::piped::{self, Pipes};
+use super::relay::{Host, Launch, Program, Spot};
+use crate::link::place;
+use crate::mcp::AGENT_SERVER;
+
+/// The longest that Codex waits for a model or an MCP tool. The gateway keeps the time.
+const PATIENCE_SECONDS: u64 = 30 * 24 * 3600;
+/// These reach OpenAI's other services, act between turns, or move tools out of a call's `tools`.
+const UNFIT_FEATURES: &[&str] = &[
+    "apps",
+    "enable_request_compression",
+    "goals",
+    "hooks",
+    "image_generation",
+    "incremental_tools",
+    "memories",
+    "model_catalog_lookup",
+    "multi_agent",
+    "plugins",
+    "reasoning_effort_override",
+    "shell_snapshot",
+    "sleep_tool",
+    "tool_suggest",
+];
+
+pub struct Codex;
+
+fn home() -> PathBuf {
+    Path::new(place::HOME).join(".codex")
+}
+
+#[async_trait]
+impl Program for Codex {
+    async fn command(&self, launch: &Launch<'_>) -> anyhow::Result<Command> {
+        std::fs::create_dir_all(home())?;
+        // A workspace that Codex trusts can add MCP servers, and of one that it does not trust it reads nothing. So
+        // the project's instructions are shown as the user's own. The link may be there already.
+        let _ = std::os::unix::fs::symlink(Path::new(place::WORKSPACE).join("AGENTS.md"), home().join("AGENTS.md"));
+        let catalog = models::write_catalog(launch.agent).await?;
+        let searches = launch.agent.provider.as_ref().is_some_and(|provider| provider.tools);
+        let mut settings = vec![
+            "model_provider='moorage'".to_owned(),
+            format!(
+                "model_providers.moorage={{name='moorage', base_url='{}/v1', wire_api='responses', \
+                 request_max_retries=0, stream_max_retries=0, stream_idle_timeout_ms={PATIENCE_SECONDS}000}}",
+                launch.url
+            ),
+            format!("model_catalog_json='{}'", catalog.display()),
+            // The sandbox is the limit, and the runner asks for approvals.
+            "approval_policy='never'".into(),
+            "sandbox_mode='danger-full-access'".into(),
+            format!("projects={{'{}'={{trust_level='untrusted'}}}}", place::WORKSPACE),
+            format!("web_search='{}'", if searches { "live" } else { "disabled" }),
+            "skills.bundled.enabled=false".into(),
+            "analytics.enabled=false".into(),
+            "check_for_update_on_startup=false".into(),
+        ];
+        settings.extend(UNFIT_FEATURES.iter().map(|feature| format!("features.{feature}=false")));
+        settings.extend(launch.mcp.map(|url| {
+            format!(
+                "mcp_servers.{AGENT_SERVER}={{url='{url}', required=true, startup_timeout_sec=120, \
+                 tool_timeout_sec={PATIENCE_SECONDS}, default_tools_approval_mode='approve'}}"
+            )
+        }));
+        let command = piped::command(launch.agent, &["CODEX_", "OPENAI_"]).env("CODEX_HOME", home());
+        Ok(command.arg("app-server").args(settings.iter().flat_map(|setting| ["-c", setting])))
+    }
+
+    async fn connect(&self, pipes: Pipes, launch: &Launch<'_>) -> anyhow::Result<Box<dyn Host>> {
+        Ok(Box::new(server::Server::greet(pipes, launch.model).await?))
+    }
+
+    /// It can go on from any of its turns.
+    fn remembers(&self, spot: &Spot, _: bool) -> bool {
+        spot.detail["path"].as_str().is_some_and(|path| Path::new(path).is_file())
+    }
+
+    fn is_main(&self, session: &str, headers: &HeaderMap, _: &Value) -> bool {
+        let about = headers.get("x-codex-turn-metadata").and_then(|it| serde_json::from_slice(it.as_bytes()).ok());
+        about.is_some_and(|about: Value| about["request_kind"] == "turn" && about["thread_id"] == session)
+    }
+
+    fn unfit_tools(&self) -> &'static [&'static str] {
+        &["request_user_input", "message_user__request_user_input"]
+    }
+
+    fn mcp_prefix(&self, server: &str) -> String {
+        format!("mcp__{server}__")
+    }
+}

@@ -1,0 +1,102 @@
+//! An agent that speaks lines of JSON on its standard input and output. Its other output goes to the screen.
+
+use std::io;
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::{Sink, SinkExt, Stream, TryStreamExt};
+use pty_process::Command;
+use tokio::net::unix::pipe;
+use tokio_util::codec::{FramedRead, FramedWrite, LinesCodec};
+
+use super::{Berth, environment};
+use crate::failure::{Code, Failure};
+use crate::link::{Agent, place};
+use crate::runner::terminal::Terminal;
+
+const MAX_LINE_BYTES: usize = 64 << 20;
+const START_LIMIT: Duration = Duration::from_secs(120);
+/// A dying program closes its pipes before its end is reported.
+const DYING: Duration = Duration::from_millis(100);
+/// What an agent is given in place of a key. The gateway adds the real one.
+pub const DUMMY_KEY: &str = "sandbox-has-no-key";
+
+pub struct Pipes {
+    pub input: Pin<Box<dyn Sink<String, Error = io::Error> + Send + Sync>>,
+    pub output: Pin<Box<dyn Stream<Item = io::Result<String>> + Send + Sync>>,
+}
+
+/// The agent's program in the workspace. The image's variables that start with one of `prefixes` are left out: they
+/// could lead it past the runner.
+pub fn command(agent: &Agent, prefixes: &[&str]) -> Command {
+    let is_kept = |name: &str| !prefixes.iter().any(|prefix| name.starts_with(prefix));
+    Command::new(agent.program.as_deref().unwrap_or(place::AGENT))
+        .current_dir(place::WORKSPACE)
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| is_kept(&name.to_string_lossy())))
+        .envs(environment())
+        .envs(&agent.env)
+}
+
+pub struct Piped {
+    pub terminal: Terminal,
+    title: &'static str,
+    berth: Berth,
+}
+
+impl Piped {
+    pub fn spawn(command: Command, agent: &Agent, berth: &Berth) -> Result<(Self, Pipes), Failure> {
+        let title = agent.driver.title();
+        let spawn = || {
+            let ((input, stdin), (stdout, output)) = (pipe::pipe()?, pipe::pipe()?);
+            let command = command.stdin(stdin.into_blocking_fd()?).stdout(stdout.into_blocking_fd()?);
+            berth.screen.clear();
+            let terminal = Terminal::spawn(command, berth)?;
+            let input = SinkExt::<String>::sink_map_err(FramedWrite::new(input, LinesCodec::new()), io::Error::other);
+            let output = FramedRead::new(output, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+            let pipes = Pipes { input: Box::pin(input), output: Box::pin(output.map_err(io::Error::other)) };
+            anyhow::Ok((Self { terminal, title, berth: berth.clone() }, pipes))
+        };
+        spawn().map_err(|error| unstartable(agent, error))
+    }
+
+    /// Awaits `work`, unless the program ends first. An error of `work` is the agent's, in its words.
+    pub async fn attend<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> Result<T, Failure> {
+        let exit = tokio::select! {
+            biased;
+            done = work => match done {
+                Ok(done) => return Ok(done),
+                Err(error) => tokio::time::timeout(DYING, self.terminal.exited()).await.map_err(|_| error),
+            },
+            exit = self.terminal.exited() => Ok(exit),
+        };
+        Err(self.berth.screen.failure(&match exit {
+            Ok(exit) => format!("{} ended: {}.", self.title, exit.reason),
+            Err(error) => format!("{} failed: {:.2000}.", self.title, format!("{error:#}").trim_end_matches('.')),
+        }))
+    }
+
+    /// As [`Self::attend`], for a step that waits for no model and no tool.
+    pub async fn prepare<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> Result<T, Failure> {
+        let late = |_| anyhow::anyhow!("it was not ready after {START_LIMIT:?}");
+        self.attend(async { tokio::time::timeout(START_LIMIT, work).await.map_err(late)? }).await
+    }
+}
+
+pub fn unstartable(agent: &Agent, error: anyhow::Error) -> Failure {
+    let (title, program) = (agent.driver.title(), agent.program.as_deref().unwrap_or_default());
+    let advice = "Check its settings under [agents], and that the image has what it needs.";
+    Failure::new(Code::AgentFailed, format!("{title} ({program}) cannot be started: {error:#}. {advice}"))
+}
+
+pub fn unwritable(error: io::Error) -> Failure {
+    let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    let code = if full { Code::StorageFull } else { Code::AgentFailed };
+    Failure::new(code, format!("The agent's files cannot be written in the sandbox: {error}."))
+}
+
+/// Writes a file, and the directories above it.
+pub fn write(file: &std::path::Path, content: impl AsRef<[u8]>) -> io::Result<()> {
+    file.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    std::fs::write(file, content)
+}

@@ -1,0 +1,58 @@
+//! Which of an agent's own tools the profile lets the model see and call.
+
+use super::Program;
+use crate::catalog::Tools;
+use crate::link::Agent;
+use crate::mcp::AGENT_SERVER;
+
+pub struct Policy {
+    names: Tools,
+    allowed: Option<Vec<String>>,
+    denied: Vec<String>,
+    mcp_prefix: String,
+    pub asks: bool,
+}
+
+impl Policy {
+    pub fn new(program: &dyn Program, agent: &Agent) -> Self {
+        let mut denied = agent.deny_tools.clone();
+        denied.extend(program.unfit_tools().iter().map(|name| name.to_string()));
+        let asks = agent.approval_ms.is_some();
+        // Nobody is asked about a subagent's calls.
+        denied.extend(asks.then(|| "Agent".to_owned()));
+        if !agent.provider.as_ref().is_some_and(|provider| provider.tools) {
+            denied.push("WebSearch".into());
+        }
+        let (allowed, mcp_prefix) = (agent.allow_tools.clone(), program.mcp_prefix(AGENT_SERVER));
+        Self { names: agent.driver.tools(), allowed, denied, mcp_prefix, asks }
+    }
+
+    pub fn permits(&self, tool: &str) -> bool {
+        if let Some(served) = tool.strip_prefix(&self.mcp_prefix) {
+            return !self.denied.iter().any(|name| names_served(name, served));
+        }
+        let is_in = |list: &Vec<String>| list.iter().any(|name| self.names.means(name, tool));
+        self.allowed.as_ref().is_none_or(is_in) && !is_in(&self.denied)
+    }
+}
+
+/// Whether a profile's `name` stands for the session's MCP tool `SERVER__TOOL`, as it would for Claude Code.
+fn names_served(name: &str, served: &str) -> bool {
+    // Agents differ in which signs they let stand in a name.
+    let even = |text: &str| text.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let served = even(&format!("mcp__{AGENT_SERVER}__{served}"));
+    match name.strip_suffix('*') {
+        Some(start) => served.starts_with(&even(start)),
+        None => served.strip_prefix(&even(name)).is_some_and(|rest| rest.is_empty() || rest.starts_with("__")),
+    }
+}
+
+/// The providers' rule for names and ids. Different texts stay different.
+pub fn valid_name(text: &str) -> String {
+    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
+    if (1..=64).contains(&text.len()) && text.chars().all(|c| allowed(&c)) {
+        return text.to_owned();
+    }
+    let kept: String = text.chars().map(|c| if allowed(&c) { c } else { '_' }).take(48).collect();
+    format!("{kept}_{}", &blake3::hash(text.as_bytes()).to_hex()[..8])
+}
