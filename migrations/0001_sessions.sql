@@ -41,7 +41,7 @@ CREATE INDEX sessions_by_key ON sessions (key_id, seq);
 CREATE INDEX sessions_live ON sessions (seq) WHERE state <> 'stopped';
 CREATE INDEX sessions_one_shot ON sessions (seq) WHERE one_shot;
 CREATE INDEX sessions_copying ON sessions (seq) WHERE copying;
-CREATE INDEX sessions_by_use ON sessions (used_at) WHERE name IS NULL AND workspace IS NULL;
+CREATE INDEX sessions_by_use ON sessions (used_at) WHERE name IS NULL AND (workspace IS NULL OR environment IS NOT NULL);
 
 -- The turns of a session form a tree. A row with number 0 is no turn: it holds a history that the session was given.
 CREATE TABLE turns (

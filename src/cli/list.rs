@@ -23,7 +23,18 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     if args.remote.json {
         output::json_list(sessions)?;
     } else {
-        output::table(["NAME", "PROFILE", "MODEL", "STATE", "HEALTH", "UPTIME", "TOKENS"], sessions.iter().map(row))?;
+        let head = ["NAME", "PROFILE", "MODEL", "STATE", "HEALTH", "UPTIME", "TOKENS"];
+        if sessions.iter().all(|session| session.key == sessions[0].key) {
+            output::table(head, sessions.iter().map(row))?;
+        } else {
+            // Each key has names of its own, so a name no longer says which session is meant.
+            let [a, b, c, d, e, f, g] = head;
+            let wide = |session: &SessionView| {
+                let [a, b, c, d, e, f, g] = row(session);
+                [a, b, c, d, e, f, g, session.key.clone(), session.id.to_string()]
+            };
+            output::table([a, b, c, d, e, f, g, "KEY", "ID"], sessions.iter().map(wide))?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -4,8 +4,9 @@ use std::process::ExitCode;
 
 use futures::TryStreamExt;
 
-use super::client::{Remote, code_of};
+use super::client::{Client, Remote, code_of};
 use super::{Places, output};
+use crate::api::sessions::SessionView;
 use crate::failure::Code;
 use crate::link::Logs;
 use crate::printable::one_line;
@@ -37,7 +38,10 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let client = args.remote.client(places)?;
     let session = client.session(&args.session).await?;
     let request = client.request(reqwest::Method::GET, &format!("/sessions/{}/logs?tail={}", session.id, args.tail));
-    let logs: Logs = client.json(request.query(&[("server", &args.server)])).await?;
+    let mut logs: Logs = client.json(request.query(&[("server", &args.server)])).await?;
+    if logs.lines.is_empty() && args.server.is_none() {
+        logs.lines = recount(&client, &session, args.tail.into()).await?;
+    }
     print(&args, &logs)?;
     if !args.follow {
         return Ok(ExitCode::SUCCESS);
@@ -62,6 +66,21 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         Err(error) => Err(error),
         Ok(_) => Err(client.unreachable(anyhow::anyhow!("it ended the stream"))),
     }
+}
+
+/// The last events as lines, for an agent that has no terminal.
+async fn recount(client: &Client, session: &SessionView, tail: usize) -> anyhow::Result<Vec<String>> {
+    let count = session.events.min(4 * tail as i64);
+    let mut events = client.events(&SessionView { events: session.events - count, ..session.clone() }).await?;
+    let mut story = String::new();
+    for _ in 0..count {
+        match events.try_next().await?.map(|view| view.event) {
+            Some(Event::Text { text }) => story.push_str(&text),
+            other => story.extend(other.as_ref().and_then(describe).map(|line| format!("\n{line}\n"))),
+        }
+    }
+    let lines: Vec<_> = story.lines().filter(|line| !line.is_empty()).map(str::to_owned).collect();
+    Ok(lines[lines.len().saturating_sub(tail)..].to_vec())
 }
 
 fn print(args: &Args, logs: &Logs) -> anyhow::Result<ExitCode> {

@@ -64,6 +64,8 @@ impl Screen {
         }
         screen.set_scrollback(0);
         lines.extend(screen.rows(0, cols));
+        // A full-screen program leaves the rows between its output and its footer empty.
+        lines.dedup_by(|a, b| a.trim().is_empty() && b.trim().is_empty());
         let end = lines.iter().rposition(|line| !line.trim().is_empty()).map_or(0, |last| last + 1);
         lines[end.saturating_sub(count)..end].iter().map(|line| line.trim_end().to_owned()).collect()
     }

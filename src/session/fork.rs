@@ -44,6 +44,9 @@ impl Sessions {
         name: Option<Name>,
         touched: bool,
     ) -> Result<(SessionId, Option<Lease>), Failure> {
+        if parent.is_on_loan() {
+            return Err(super::loan_is_over());
+        }
         let mut fork = SessionRecord {
             parent_id: Some(parent.id.clone()),
             pinned_model: parent.pinned_model.clone(),

@@ -120,3 +120,9 @@ fn shutting_down() -> Failure {
 fn no_session(id_or_name: &str) -> Failure {
     Failure::new(Code::SessionNotFound, format!("There is no session `{id_or_name:.140}`."))
 }
+
+fn loan_is_over() -> Failure {
+    let message =
+        "A session with no agent has its workspace only until it stops, and cannot be forked. Make a new one.";
+    Failure::new(Code::PermissionDenied, message)
+}

@@ -75,7 +75,9 @@ impl Sessions {
         let is_usual = session.own_tools && session.workspace.is_none() && session.environment.is_none();
         let Some(shelf) = self.pool.0.get(&session.profile).filter(|_| is_usual) else { return };
         shelf.wanted.notify_one();
-        if let Some(warm) = shelf.ready.lock().pop() {
+        let mut ready = shelf.ready.lock();
+        ready.retain(|warm| warm.berth.as_ref().and_then(Berth::link).is_some());
+        if let Some(warm) = ready.pop() {
             session.id = warm.id.clone();
             slot.warm = Some(Box::new(warm));
         }

@@ -110,6 +110,11 @@ impl SessionRecord {
         }
     }
 
+    /// Whether it has a directory of the host on a command's word, and so only for as long as its first sandbox.
+    pub fn is_on_loan(&self) -> bool {
+        self.environment.is_some() && self.workspace.is_some()
+    }
+
     /// Whoever knows its name can go on with it unseen, so it is like no other session.
     pub fn named(self, name: Name) -> Self {
         Self { name: Some(name), status: Status { marked: true, ..self.status }, ..self }
@@ -199,7 +204,8 @@ impl Store {
 
     /// The longest unused of the sessions that `retain` does not spare, with the times of their last use.
     pub async fn least_used_sessions(&self, limit: u32) -> Result<Vec<(SessionId, i64)>> {
-        let sql = "SELECT id, used_at FROM sessions WHERE name IS NULL AND workspace IS NULL AND holder IS NULL
+        let sql = "SELECT id, used_at FROM sessions
+                   WHERE name IS NULL AND (workspace IS NULL OR environment IS NOT NULL) AND holder IS NULL
                    ORDER BY used_at LIMIT $1";
         Ok(sqlx::query_as(sql).bind(limit).fetch_all(&self.readers).await?)
     }

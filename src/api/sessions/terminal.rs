@@ -84,6 +84,10 @@ pub async fn open_terminal(
     };
     let plain = |cause| Failure::new(Code::InvalidRequest, format!("This route is a WebSocket: {cause}."));
     let upgrade = upgrade.map_err(plain)?.max_message_size(MAX_MESSAGE_BYTES).max_frame_size(MAX_MESSAGE_BYTES);
+    if state.config.profiles.get(&session.profile).is_some_and(|profile| profile.transport == link::Transport::Pipes) {
+        let message = "This session's agent runs on pipes and has no terminal. Use `moorage chat` or `logs --follow`.";
+        return Err(Failure::new(Code::InvalidRequest, message).into());
+    }
     let lease = state.sessions.borrow(&session.id, Errand::Run).await?;
     let inner = timeout(PATIENCE, connect(&lease.link)).await.unwrap_or(Err(link::Error::Down));
     let inner = inner.map_err(Failure::from)?;

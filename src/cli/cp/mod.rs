@@ -10,8 +10,10 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use serde::Serialize;
 
+use super::client::code_of;
 use super::client::{Client, Remote, Unreachable};
 use super::{Places, output};
+use crate::failure::Code;
 use crate::id::SessionId;
 use crate::link::FilePath;
 use crate::printable::one_line;
@@ -117,6 +119,19 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     Ok(if summary.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// Waits out a key's limit on requests a minute.
+async fn patiently(copy: &impl AsyncFn(&Pair) -> anyhow::Result<Copied>, pair: &Pair) -> anyhow::Result<Copied> {
+    let mut tries = 0..30;
+    loop {
+        match copy(pair).await {
+            Err(error) if code_of(&error) == Some(Code::RateLimitExceeded) && tries.next().is_some() => {
+                tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            }
+            copied => return copied.map_err(|error| error.context(format!("cannot copy {}", pair.local.display()))),
+        }
+    }
+}
+
 /// Goes on with all that is below `top`. A file that fails does not stop the others.
 async fn copy_all(top: Copied, copy: impl AsyncFn(&Pair) -> anyhow::Result<Copied>) -> anyhow::Result<Summary> {
     let (mut summary, mut pending, mut running) = (Summary::default(), Vec::new(), FuturesUnordered::new());
@@ -143,7 +158,7 @@ async fn copy_all(top: Copied, copy: impl AsyncFn(&Pair) -> anyhow::Result<Copie
         while running.len() < AT_ONCE
             && let Some(pair) = pending.pop()
         {
-            running.push(async move { copy(&pair).await });
+            running.push(async move { patiently(copy, &pair).await });
         }
         done = running.next().await;
     }

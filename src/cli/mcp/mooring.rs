@@ -59,6 +59,8 @@ impl Mooring {
                 let workspace = real.with_context(|| format!("the workspace {workspace:?} is not a directory"))?;
                 match (gateway(args, places).await?, environment) {
                     (None, environment) => self.start(environment?, workspace, &config, &data_dir).await?,
+                    // A file that was named may be stricter than the gateway's, so that never stands in for it.
+                    (Some(_), Err(mistake)) if places.config.is_some() => return Err(mistake),
                     (Some(client), environment) => {
                         self.order(
                             client,
@@ -79,7 +81,7 @@ impl Mooring {
         Ok(self.source.insert(source).clone())
     }
 
-    /// Has the gateway make the session. What this command's config file lacks, the gateway's may have.
+    /// Has the gateway make the session. With no environment, its own config file says what that is made of.
     async fn order(
         &mut self,
         client: Client,

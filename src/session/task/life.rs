@@ -11,9 +11,9 @@ use super::{Answer, Task};
 use crate::failure::{Code, Failure};
 use crate::link::{Hello, Link, Logs};
 use crate::sandbox::{Exit, Sandbox};
-use crate::session::shutting_down;
 use crate::session::slots::Slot;
 use crate::session::tether::Signal;
+use crate::session::{loan_is_over, shutting_down};
 use crate::store::{State, now};
 use crate::turn::Outcome;
 
@@ -24,6 +24,9 @@ impl Task {
     fn moor(&mut self, adopted: Option<Arc<dyn Sandbox>>) -> Result<&mut Berth, Failure> {
         let profile = self.profile()?;
         if adopted.is_none() {
+            if self.ledger.session.is_on_loan() && self.ledger.session.status.started_at.is_some() {
+                return Err(loan_is_over());
+            }
             self.ledger.session.status.journal = 0;
         }
         let (session, owner) = (self.ledger.session.clone(), Arc::new(self.owner.clone().into()));

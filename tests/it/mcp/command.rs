@@ -107,6 +107,11 @@ async fn it_goes_through_a_running_gateway_with_a_config_file_of_its_own() {
     mcp.close_stdin();
     mcp.exits_with(Some(0)).await;
     assert_eq!(gateway.session(&mcp.session()).await["state"], "stopped");
+    let ended = format!("/sessions/{}", mcp.session());
+    gateway.get(&format!("{ended}/files/moorage.toml")).await.fails(403, "permission_denied");
+    gateway.post(&format!("{ended}/fork"), json!({})).await.fails(403, "permission_denied");
+    let slip = command(&["--profile", "dve"]).output().await.unwrap();
+    assert!(String::from_utf8_lossy(&slip.stderr).contains("there is no profile `dve`"), "{slip:?}");
 
     let mut listening = Running::ready(command(&["--listen", "127.0.0.1:0"])).await;
     project.check_with_python(&[&listening.word_after("listening on ")]).await;
