@@ -55,6 +55,16 @@ impl Config {
         Self::parse(&text, &path, &process_env)
     }
 
+    /// Reads the file for a command that calls no model, where the providers' variables need not be set.
+    pub fn load_without_providers(named: Option<&Path>) -> anyhow::Result<Self> {
+        let (text, path) = read(named)?;
+        let providers = text.parse::<toml::Table>().ok().and_then(|mut file| file.remove("providers"));
+        let providers = providers.map(|table| table.to_string()).unwrap_or_default();
+        // A stand-in that passes for a key and for a URL, and is never used as either.
+        let unused = |name: &str| providers.contains(&format!("${{{name}}}")).then(|| "http://unset.invalid".into());
+        Self::parse(&text, &path, &|name| process_env(name).or_else(|| unused(name)))
+    }
+
     /// The settings of an agent's program, which need not be in the file.
     pub fn agent(&self, name: &str) -> Agent {
         self.agents.get(name).cloned().unwrap_or_default()

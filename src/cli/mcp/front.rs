@@ -15,6 +15,7 @@ use crate::access::admin_key;
 use crate::api::ApiError;
 use crate::cli::Places;
 use crate::cli::output::note;
+use crate::config::Config;
 use crate::failure::{Code, Failure};
 
 pub enum Front {
@@ -44,7 +45,10 @@ impl Front {
         if std::env::var_os("MOORAGE_API_KEY").is_none() {
             note(&format!("the key is in {}", data_dir.join("admin.key").display()));
         }
-        Ok(Self::Http(listener, Guard { key, origins: places.config()?.cors_origins }))
+        Ok(Self::Http(
+            listener,
+            Guard { key, origins: Config::load_without_providers(places.config.as_deref())?.cors_origins },
+        ))
     }
 
     /// Ends well only when the client on stdio has gone.

@@ -41,7 +41,7 @@ pub struct Mooring {
 
 impl Mooring {
     pub async fn make(&mut self, args: &Args, places: &Places) -> anyhow::Result<Source> {
-        let (config, data_dir) = (places.config()?, places.data_dir()?);
+        let (config, data_dir) = (Config::load_without_providers(places.config.as_deref())?, places.data_dir()?);
         let environment = config.environment(args.profile.as_deref(), args.image.as_deref());
         let environment = environment.and_then(|environment| {
             let profile = environment.clone().into_profile()?;

@@ -127,6 +127,15 @@ async fn it_goes_through_a_running_gateway_with_a_config_file_of_its_own() {
 }
 
 #[tokio::test]
+async fn it_needs_no_providers_key_though_the_file_names_one() {
+    let file = config(Engine::Bubblewrap, &[PROBE]) + "\n[providers.anthropic]\napi_key = '${NOT_SET}'\n";
+    let project = Project::new(&file);
+    let mut mcp = Running::ready(project.mcp(&[])).await;
+    mcp.close_stdin();
+    mcp.exits_with(Some(0)).await;
+}
+
+#[tokio::test]
 async fn a_server_that_fails_or_dies_is_named_with_its_last_output_and_the_others_go_on() {
     let broken = "mcp.broken = ['sh', '-c', 'echo no such flag >&2; exit 3']\nmcp.absent = ['no-such-program']\n\
                   mcp.twice = ['/mnt/mcp/node', '/mnt/probe.cjs', 'count']";
