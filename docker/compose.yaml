@@ -18,6 +18,8 @@ services:
     environment:
       - ANTHROPIC_API_KEY
       - ANTHROPIC_BASE_URL
+      - OPENAI_API_KEY
+      - GEMINI_API_KEY
       - MOORAGE_API_KEY
     volumes:
       - data:/data
