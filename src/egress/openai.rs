@@ -62,6 +62,7 @@ struct Node<'a> {
     prompt: Option<IgnoredAny>,
     background: Option<bool>,
     web_search_options: Option<IgnoredAny>,
+    plugins: Option<IgnoredAny>,
 }
 
 fn check(node: &Node, may_reach_out: bool, depth: usize) -> Result<(), String> {
@@ -70,7 +71,9 @@ fn check(node: &Node, may_reach_out: bool, depth: usize) -> Result<(), String> {
     }
     // An item with nothing but an id is a reference too.
     let kind = node.kind.as_deref();
-    if kind == Some("item_reference") || (kind.is_none() && node.id.is_some() && node.role.is_none()) {
+    if matches!(kind, Some("item_reference" | "image_generation_call"))
+        || (kind.is_none() && node.id.is_some() && node.role.is_none())
+    {
         return is_stored("a reference to an item");
     }
     if node.file_id.is_some() || node.background == Some(true) {
@@ -81,8 +84,9 @@ fn check(node: &Node, may_reach_out: bool, depth: usize) -> Result<(), String> {
         if let Some(kind) = kinds.find(|kind| !LOCAL_TOOLS.contains(kind)) {
             return reaches_out(&format!("the provider's tool {kind:.80}"));
         }
-        let searches = |model: &String| model.contains("-search") || model.ends_with(":online");
-        if node.web_search_options.is_some() || node.model.as_ref().is_some_and(searches) {
+        let searches =
+            |model: &String| ["-search-preview", "-search-api", ":online"].iter().any(|sign| model.contains(sign));
+        if node.web_search_options.is_some() || node.plugins.is_some() || node.model.as_ref().is_some_and(searches) {
             return reaches_out("a model that searches the web");
         }
         let image = node.image_url.and_then(|url| serde_json::from_str::<String>(url.get()).ok());
@@ -117,6 +121,7 @@ mod tests {
             r#"{"input":[{"output":[{"type":"input_file","file_url":"http://example.test"}]}]}"#,
             r#"{"messages":[{"content":[{"type":"image_url","image_url":{"url":"http://example.test"}}]}]}"#,
             r#"{"web_search_options":{}}"#,
+            r#"{"plugins":[{"id":"web"}]}"#,
         ] {
             assert!((RULES.check)(call.as_bytes(), false).is_err(), "{call}");
             assert_eq!((RULES.check)(call.as_bytes(), true), Ok(()));

@@ -269,11 +269,13 @@ async fn obeys(it: Subject) {
     gateway.act("s", "stop").await;
 
     // A role's denials, with a model that calls the tool all the same.
-    model.push([it.runs("echo $((6 * 7))"), Reply::says("I cannot.")]);
+    let shouted = it.runs("echo $((6 * 7))").tool(&it.shell.0.to_uppercase(), it.input("echo $((6 * 7))"));
+    model.push([shouted, Reply::says("I cannot.")]);
     assert_eq!(gateway.conversation("scout").say("Run it.").await.text(), "I cannot.");
     let call = model.last_call();
     let denied = [it.shell.0, "Write", "Edit", "apply_patch", "write_file", "replace", "write", "edit"];
     assert!(!call.tools().iter().any(|tool| denied.contains(tool)), "{:?}", call.tools());
-    assert!(!call.tool_results()[0].text.contains("42"));
+    let results = call.all_tool_results();
+    assert!(!results.is_empty() && results.iter().all(|result| !result.text.contains("42")));
     assert_eq!(model.rejections(), [""; 0]);
 }

@@ -19,7 +19,7 @@ async fn spawn_finds_a_free_name_and_refuses_a_bad_one_with_the_choices() {
         (&["spawn", "shell-anna"][..], "is taken"),
         (&["spawn", "none"], "is reserved"),
         (&["spawn", "a/b"], "letters, digits"),
-        (&["spawn", "--profile", "chef"], "coder, coordinator"),
+        (&["spawn", "--profile", "chef"], "coordinator"),
         (&["spawn", "--workspace", "."], "workspace_roots"),
     ] {
         assert!(refused(&gateway, args, 1).await.contains(cause), "{args:?}");

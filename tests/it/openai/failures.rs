@@ -13,7 +13,7 @@ async fn each_refusal_by_the_provider_has_its_status_in_both_apis_and_leaves_the
         (Reply::error(401, "authentication_error", "invalid x-api-key"), 502, "provider_auth"),
         (Reply::error(429, "rate_limit_error", "slow down").header("retry-after", "77"), 429, "rate_limit_exceeded"),
         (Reply::error(400, "invalid_request_error", too_long), 400, "context_length_exceeded"),
-        (Reply::error(400, "invalid_request_error", "something else"), 502, "provider_error"),
+        (Reply::error(400, "invalid_request_error", "something else"), 502, "provider_refused"),
     ];
     let chat = gateway.chat(one("claude-code", "hi")).session("s");
     let response = gateway.post("/v1/responses", json!({"model": "claude-code", "input": "hi"})).session("s");

@@ -66,6 +66,10 @@ async fn make(archive: &str) {
     gateway.terminate();
     gateway.exited().await;
     std::fs::write(gateway.data_dir().join(CLIENTS), clients.to_string()).unwrap();
+    // The agent's own files are in its maker's format and words. Without them, its context must come from our record.
+    for session in std::fs::read_dir(gateway.data_dir().join("sessions")).unwrap() {
+        let _ = std::fs::remove_dir_all(session.unwrap().path().join("home/.claude"));
+    }
     let mut tar =
         tar::Builder::new(flate2::write::GzEncoder::new(File::create_new(archive).unwrap(), Compression::best()));
     tar.follow_symlinks(false);

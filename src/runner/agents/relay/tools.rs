@@ -28,11 +28,18 @@ impl Policy {
     }
 
     pub fn permits(&self, tool: &str) -> bool {
-        if let Some(served) = tool.strip_prefix(&self.mcp_prefix) {
-            return !self.denied.iter().any(|name| names_served(name, served));
+        let is_allowed = |list: &Vec<String>| list.iter().any(|name| self.names.means(name, tool));
+        // OpenCode runs `bash` when the model calls `BASH`.
+        (tool.starts_with(&self.mcp_prefix) || self.allowed.as_ref().is_none_or(is_allowed))
+            && !self.denies(tool)
+            && !self.denies(&tool.to_lowercase())
+    }
+
+    fn denies(&self, tool: &str) -> bool {
+        match tool.strip_prefix(&self.mcp_prefix) {
+            Some(served) => self.denied.iter().any(|name| names_served(name, served)),
+            None => self.denied.iter().any(|name| self.names.means(name, tool)),
         }
-        let is_in = |list: &Vec<String>| list.iter().any(|name| self.names.means(name, tool));
-        self.allowed.as_ref().is_none_or(is_in) && !is_in(&self.denied)
     }
 }
 

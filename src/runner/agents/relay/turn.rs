@@ -185,6 +185,8 @@ impl Turn<'_> {
             self.is_over = true;
             return Ok(dialect.says(or_void(&text), &[], usage));
         }
+        // After a compaction OpenCode would ask the model to go on from its final answer.
+        self.is_over |= count == 0;
         let (theirs, own): (Vec<_>, Vec<_>) = answer.calls.into_iter().partition(|call| names.contains_key(&call.name));
         for call in theirs.into_iter().take(if self.settings.single_call { 1 } else { usize::MAX }) {
             let id = format!("call_{}", uuid::Uuid::new_v4().simple());
