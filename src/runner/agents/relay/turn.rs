@@ -82,7 +82,7 @@ pub async fn run(
                         }
                     }
                     () = async { halt.cancelled().await; tokio::time::sleep(GRACE).await },
-                        if !cancel.is_cancelled() && !(turn.is_over && turn.running.is_empty()) => cancel.cancel(),
+                        if !(cancel.is_cancelled() || turn.is_over && turn.running.is_empty()) => cancel.cancel(),
                     else => std::future::pending().await,
                 }
             }
