@@ -107,4 +107,12 @@ pub async fn stored_sessions() {
         gateways[0].2[at].show(&format!("{what}, 100 stored"));
         gateways[1].2[at].compare(&format!("{what}, 100,000 stored"), &gateways[0].2[at]);
     }
+    // Dropping a gateway stops each session that it lists, so the made-up ones go first.
+    for (mut gateway, ..) in gateways {
+        gateway.terminate();
+        gateway.exited().await;
+        for file in ["moorage.db", "moorage.db-wal", "moorage.db-shm"] {
+            let _ = std::fs::remove_file(gateway.data_dir().join(file));
+        }
+    }
 }
