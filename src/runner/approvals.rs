@@ -1,7 +1,7 @@
 //! Tool calls that wait for someone's word. Whatever is not an allowance in time is a denial.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::journal::Journal;
-use super::lock;
 use super::reply::{clip, clip_input};
+use crate::lock::Lock;
 use crate::turn::{Approval, Decision, Event};
 
 const MAX_WAITING: usize = 64;
@@ -19,7 +19,7 @@ const TURN_OVER: &str = "The turn ended before anyone allowed this call.";
 #[derive(Clone, Default)]
 pub struct Approvals {
     /// None between turns.
-    turn: Arc<Mutex<Option<Turn>>>,
+    turn: Arc<Lock<Option<Turn>>>,
 }
 
 struct Turn {
@@ -33,12 +33,12 @@ struct Turn {
 
 impl Approvals {
     pub fn open_turn(&self, journal: Journal, halt: CancellationToken, limit: Option<Duration>) {
-        *lock(&self.turn) = Some(Turn { journal, halt, limit, waiting: HashMap::new(), allowed_any: false });
+        *self.turn.lock() = Some(Turn { journal, halt, limit, waiting: HashMap::new(), allowed_any: false });
     }
 
     /// Denies what still waits. True if the turn's calls needed allowing and none was allowed.
     pub fn close_turn(&self) -> bool {
-        let Some(turn) = lock(&self.turn).take() else { return false };
+        let Some(turn) = self.turn.lock().take() else { return false };
         for id in turn.waiting.into_keys() {
             turn.journal.push(Event::Decision(denial(id, TURN_OVER)));
         }
@@ -50,7 +50,7 @@ impl Approvals {
         let id = format!("appr_{}", uuid::Uuid::new_v4().simple());
         let (sender, decided) = oneshot::channel();
         let (halt, limit) = {
-            let mut turn = lock(&self.turn);
+            let mut turn = self.turn.lock();
             let turn = turn.as_mut().ok_or(TURN_OVER)?;
             let Some(limit) = turn.limit else { return Ok(()) };
             if turn.waiting.len() == MAX_WAITING {
@@ -79,12 +79,12 @@ impl Approvals {
 
     /// For an agent that decides by itself which calls to ask about: one of them has run.
     pub fn ran(&self) {
-        lock(&self.turn).iter_mut().for_each(|turn| turn.allowed_any = true);
+        self.turn.lock().iter_mut().for_each(|turn| turn.allowed_any = true);
     }
 
     /// False if no such approval is waiting.
     pub fn decide(&self, mut decision: Decision) -> bool {
-        let mut turn = lock(&self.turn);
+        let mut turn = self.turn.lock();
         let Some((waiter, turn)) = turn.as_mut().and_then(|turn| Some((turn.waiting.remove(&decision.id)?, turn)))
         else {
             return false;

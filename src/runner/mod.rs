@@ -23,7 +23,7 @@ mod uplink;
 mod workspace;
 
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -65,9 +65,4 @@ async fn serve(owns_sandbox: bool) -> anyhow::Result<()> {
         init::end_other_processes().await;
     }
     Ok(())
-}
-
-/// A panic in one task is no reason for the others to stop.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pty_process::{Command, OwnedReadPty, OwnedWritePty};
@@ -14,16 +14,16 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 
 use super::agents::Berth;
-use super::lock;
 use super::processes::{self, oom_kills};
 use super::screen::{Screen, Size};
+use crate::lock::Lock;
 use crate::sandbox::Exit;
 use crate::turn::Event;
 
 /// How long a dead program's last output is waited for, if something else holds its terminal open.
 const LAST_OUTPUT: Duration = Duration::from_millis(50);
 
-type Listener = Arc<Mutex<Option<mpsc::Sender<Vec<u8>>>>>;
+type Listener = Arc<Lock<Option<mpsc::Sender<Vec<u8>>>>>;
 
 /// Dropping it kills the program and what that has started.
 pub struct Terminal {
@@ -78,7 +78,7 @@ impl Terminal {
     /// The output from now on. The program is held back while the receiver exists and is not read.
     pub fn listen(&self) -> mpsc::Receiver<Vec<u8>> {
         let (sender, receiver) = mpsc::channel(16);
-        *lock(&self.listener) = Some(sender);
+        *self.listener.lock() = Some(sender);
         receiver
     }
 
@@ -141,7 +141,7 @@ async fn read(mut output: OwnedReadPty, screen: Screen, listener: Listener) {
     let mut buffer = vec![0; 16 << 10];
     while let Ok(count @ 1..) = output.read(&mut buffer).await {
         screen.show(&buffer[..count]);
-        let listener = lock(&listener).clone();
+        let listener = listener.lock().clone();
         if let Some(listener) = listener {
             let _ = listener.send(buffer[..count].to_vec()).await;
         }

@@ -1,7 +1,7 @@
 //! Taking turns, ordered or typed: one at a time, each ended by exactly one result.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, watch};
@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::agents::{self, Berth, Context, Driver};
 use super::conduct::{Conducted, conduct};
-use super::lock;
 use super::marks::{Mark, Marks};
 use crate::failure::{Code, Failure};
 use crate::id::TurnId;
 use crate::link::{Agent, Order, Receipt};
+use crate::lock::Lock;
 use crate::turn::{Event, Message, Settings};
 
 /// How many turns are remembered, to know an order that comes again.
@@ -31,8 +31,8 @@ pub struct Turns {
     door: AsyncMutex<Door>,
     /// Locked for the length of a turn.
     seat: Arc<AsyncMutex<Seat>>,
-    agent: Mutex<Option<Agent>>,
-    accepted: Mutex<VecDeque<(TurnId, CancellationToken)>>,
+    agent: Lock<Option<Agent>>,
+    accepted: Lock<VecDeque<(TurnId, CancellationToken)>>,
     running: watch::Sender<Option<Origin>>,
     closing: CancellationToken,
 }
@@ -69,11 +69,11 @@ impl Turns {
 
     /// Takes effect with the next turn.
     pub fn set_agent(&self, agent: Agent) {
-        *lock(&self.agent) = Some(agent);
+        *self.agent.lock() = Some(agent);
     }
 
     pub fn last_turn(&self) -> Option<TurnId> {
-        lock(&self.accepted).back().map(|(id, _)| id.clone())
+        self.accepted.lock().back().map(|(id, _)| id.clone())
     }
 
     pub fn running(&self) -> watch::Receiver<Option<Origin>> {
@@ -81,13 +81,13 @@ impl Turns {
     }
 
     pub fn interrupt(&self, turn: &TurnId) {
-        if let Some((_, halt)) = lock(&self.accepted).iter().rfind(|(id, _)| id == turn) {
+        if let Some((_, halt)) = self.accepted.lock().iter().rfind(|(id, _)| id == turn) {
             halt.cancel();
         }
     }
 
     pub fn interrupt_running(&self) {
-        if let Some((_, halt)) = lock(&self.accepted).back() {
+        if let Some((_, halt)) = self.accepted.lock().back() {
             halt.cancel();
         }
     }
@@ -95,7 +95,7 @@ impl Turns {
     pub async fn order(self: Arc<Self>, order: Order) -> Result<Receipt, Failure> {
         let Order { id, after, history, input, settings, seen } = order;
         let mut door = self.door.lock().await;
-        if lock(&self.accepted).iter().any(|(accepted, _)| *accepted == id) {
+        if self.accepted.lock().iter().any(|(accepted, _)| *accepted == id) {
             return Ok(Receipt::Accepted);
         }
         if door.typed_at > seen || *self.running.borrow() == Some(Origin::Typed) {
@@ -175,7 +175,7 @@ impl Turns {
 
     /// The driver of the agent that was last set.
     async fn driver<'a>(&self, seat: &'a mut Seat) -> Result<&'a mut (Agent, Box<dyn Driver>), Failure> {
-        let agent = lock(&self.agent).clone();
+        let agent = self.agent.lock().clone();
         let agent = agent.ok_or_else(|| Failure::new(Code::Internal, "The runner was not told which agent to run."))?;
         if let Some((running, _)) = &mut seat.driver {
             // Settings need no new process.
@@ -189,7 +189,7 @@ impl Turns {
 
     fn begin(self: &Arc<Self>, mut seat: OwnedMutexGuard<Seat>, from: Option<Mark>, job: Job) {
         let halt = self.closing.child_token();
-        let mut accepted = lock(&self.accepted);
+        let mut accepted = self.accepted.lock();
         if accepted.len() == REMEMBERED_TURNS {
             accepted.pop_front();
         }

@@ -1,6 +1,7 @@
 //! The ways of driving an agent: one trait, and a folder for each driver.
 
 mod acp;
+mod asking;
 mod claude_code;
 mod codex;
 mod head;

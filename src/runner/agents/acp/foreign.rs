@@ -1,6 +1,6 @@
 //! The driver of any program that speaks the protocol: `[agents.X] protocol = "acp"`.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use agent_client_protocol::v1::schema::{PromptResponse, StopReason as Stop};
@@ -18,10 +18,10 @@ use super::updates::Updates;
 use crate::catalog::Protocol;
 use crate::failure::{Code, Failure};
 use crate::link::Agent;
+use crate::lock::Lock;
 use crate::runner::agents::piped::{self, DUMMY_KEY, Piped, unwritable};
 use crate::runner::agents::refused::Refused;
 use crate::runner::agents::{Berth, Context, Driver, End, head};
-use crate::runner::lock;
 use crate::runner::loopback::Loopback;
 use crate::runner::marks::Mark;
 use crate::runner::reply::Reply;
@@ -57,7 +57,7 @@ struct Process {
     connection: Connection,
     notices: mpsc::Receiver<Notice>,
     /// What the provider answered to the last model call, if it refused that.
-    refusal: Arc<Mutex<Option<Failure>>>,
+    refusal: Arc<Lock<Option<Failure>>>,
     model: Option<String>,
     /// Where its current session stands. None in the middle of a run.
     place: Option<Place>,
@@ -70,7 +70,7 @@ impl Foreign {
     }
 
     async fn launch(&self) -> Result<Process, Failure> {
-        let refusal = Arc::<Mutex<Option<Failure>>>::default();
+        let refusal = Arc::<Lock<Option<Failure>>>::default();
         let (uplink, refused) = (self.berth.uplink.clone(), refusal.clone());
         let forward = async move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
             let is_call = method == Method::POST;
@@ -80,7 +80,7 @@ impl Foreign {
                 Err(error) => Err(Refused::broken(error)),
             };
             if is_call {
-                *lock(&refused) = answer.as_ref().err().map(Refused::failure);
+                *refused.lock() = answer.as_ref().err().map(Refused::failure);
             }
             answer.into_response()
         };
@@ -169,7 +169,7 @@ impl Driver for Foreign {
         let takes = &connection.abilities.prompt_capabilities;
         let blocks = retelling::prompt(news, std::mem::take(&mut self.history), input, takes)?;
 
-        *lock(refusal) = None;
+        *refusal.lock() = None;
         reply.next_message();
         let mut updates = Updates::new(&self.berth.approvals);
         let response = {
@@ -183,7 +183,7 @@ impl Driver for Foreign {
             }
         };
         // Some agents end such a turn as if all were well, with the error as their reply.
-        let refusal = lock(refusal).take().filter(|failure| response.is_err() || failure.code != Code::ProviderError);
+        let refusal = refusal.lock().take().filter(|failure| response.is_err() || failure.code != Code::ProviderError);
         let response = refusal.map_or(response, Err);
         if halt.is_cancelled() {
             self.process = response.is_ok().then_some(process);

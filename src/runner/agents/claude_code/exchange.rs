@@ -16,16 +16,14 @@ use tokio::sync::oneshot;
 
 use super::message::{Answer, Delta, usage_of};
 use super::request::Request;
+use crate::runner::agents::asking::{MAX_MESSAGE_BYTES, Tries};
 use crate::runner::agents::refused::Refused;
 use crate::runner::reply::Reply;
 use crate::runner::uplink::{ModelCall, Uplink};
 use crate::turn::Usage;
 
-/// The pause before each retry.
-const PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1500)];
 const PING_EVERY: Duration = Duration::from_secs(10);
 const PING: &str = "event: ping\ndata: {\"type\":\"ping\"}\n\n";
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The CLI's side of a model call.
 pub struct Caller {
@@ -87,38 +85,21 @@ impl Caller {
     }
 }
 
-/// Fills `answer`. `preferred` is tried first, and `call` takes over if the provider finds fault with it.
+/// Fills `answer`, in as many [`Tries`] as that takes.
 pub async fn ask(
     uplink: &Uplink,
     call: &ModelCall,
-    mut preferred: Option<&ModelCall>,
+    preferred: Option<&ModelCall>,
     caller: &mut Caller,
     answer: &mut Answer,
     mut reply: Option<&mut Reply>,
 ) -> Result<(), Refused> {
-    let mut pauses = PAUSES.into_iter();
-    loop {
-        let gateways = uplink.generation();
-        let Err(refused) = attempt(uplink, preferred.unwrap_or(call), caller, answer, reply.as_deref_mut()).await
-        else {
-            return Ok(());
-        };
-        let broken = std::mem::take(answer).usage();
-        if let Some(reply) = &mut reply {
-            reply.retract().await;
-            reply.used(broken).await;
-        }
-        if refused.status == StatusCode::BAD_REQUEST && preferred.take().is_some() {
-            continue;
-        }
-        if !refused.is_passing() {
-            return Err(refused);
-        }
-        // A call that a restart of the gateway cut is not the provider's fault, and is not counted against it.
-        if uplink.generation() == gateways {
-            tokio::time::sleep(pauses.next().ok_or(refused)?).await;
-        }
+    let mut tries = Tries::new(uplink, call, preferred);
+    while let Err(refused) = attempt(uplink, tries.begin(), caller, answer, reply.as_deref_mut()).await {
+        let used = std::mem::take(answer).usage();
+        tries.failed(refused, used, reply.as_deref_mut()).await?;
     }
+    Ok(())
 }
 
 async fn attempt(

@@ -13,9 +13,9 @@ use tokio::sync::mpsc;
 
 use super::server::{self, Signal};
 use super::transcript::Transcript;
-use super::unwritable;
 use crate::failure::{Code, Failure};
 use crate::link::{Agent, Transport, place};
+use crate::runner::agents::piped::{self, unwritable};
 use crate::runner::agents::{Berth, environment};
 use crate::runner::client_tools::{self, ClientTools};
 use crate::runner::loopback::Loopback;
@@ -226,8 +226,7 @@ fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
         (module.join("hooks/hooks.json"), json!({"modules": ["./register.js"]}).to_string()),
         (module.join("hooks/register.js"), register),
     ] {
-        file.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(file, content)?;
+        piped::write(&file, content)?;
     }
     Ok(())
 }

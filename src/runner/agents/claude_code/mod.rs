@@ -22,8 +22,9 @@ use serde::{Deserialize, Serialize};
 
 use self::launch::{Process, Stage};
 use self::transcript::Transcript;
+use super::piped::unwritable;
 use super::{Berth, Context, Driver, End};
-use crate::failure::{Code, Failure};
+use crate::failure::Failure;
 use crate::link::Agent;
 use crate::runner::marks::Mark;
 use crate::runner::reply::Reply;
@@ -165,10 +166,4 @@ async fn settle(transcript: &mut Transcript, place: Option<&Place>) {
 
 fn workspace_is_empty() -> bool {
     std::fs::read_dir(crate::link::place::WORKSPACE).is_ok_and(|mut entries| entries.next().is_none())
-}
-
-fn unwritable(error: std::io::Error) -> Failure {
-    let full = matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded);
-    let code = if full { Code::StorageFull } else { Code::AgentFailed };
-    Failure::new(code, format!("Claude Code's files cannot be written in the sandbox: {error}."))
 }

@@ -1,7 +1,7 @@
 //! What the CLI calls on its loopback port: the provider's API, and the mod's routes.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
@@ -18,10 +18,10 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::exchange::{self, Caller};
 use super::request::CONDUIT;
+use crate::lock::Lock;
 use crate::runner::agents::Berth;
 use crate::runner::agents::refused::refusal;
 use crate::runner::approvals::Approvals;
-use crate::runner::lock;
 use crate::runner::uplink::{ModelCall, Uplink};
 use crate::turn::Usage;
 
@@ -64,7 +64,7 @@ struct Server {
     session: String,
     approvals: Approvals,
     /// The approvals that the mod is waiting for, by its key.
-    permits: Mutex<HashMap<u64, Permit>>,
+    permits: Lock<HashMap<u64, Permit>>,
 }
 
 type Permit = Shared<BoxFuture<'static, Result<(), String>>>;
@@ -89,7 +89,7 @@ pub fn router(berth: &Berth, session: &str) -> (Router, mpsc::Receiver<Signal>) 
             uplink: berth.uplink.clone(),
             session: session.to_owned(),
             approvals: berth.approvals.clone(),
-            permits: Mutex::default(),
+            permits: Lock::default(),
         }));
     (router, receiver)
 }
@@ -134,9 +134,9 @@ async fn permit(State(server): State<Arc<Server>>, Json(Proposal { key, name, in
     let _ = server.signals.send(Signal::ToolStart).await;
     let approvals = server.approvals.clone();
     let ask = || async move { approvals.ask(&name, input).await }.boxed().shared();
-    let permit = lock(&server.permits).entry(key).or_insert_with(ask).clone();
+    let permit = server.permits.lock().entry(key).or_insert_with(ask).clone();
     let Ok(verdict) = tokio::time::timeout(PERMIT_POLL, permit).await else { return Json(Value::Null) };
-    lock(&server.permits).remove(&key);
+    server.permits.lock().remove(&key);
     Json(verdict.map_or_else(|reason| json!({"decision": "deny", "reason": reason}), |()| json!({"decision": "allow"})))
 }
 

@@ -12,8 +12,10 @@ use super::launch::{self, PLACEHOLDER, Process, Stage};
 use super::message::{Answer, Block};
 use super::request::{CONDUIT, Request};
 use super::server::{Cue, Report, Signal};
-use super::{Place, parts, unwritable};
+use super::{Place, parts};
 use crate::failure::{Code, Failure};
+use crate::runner::agents::asking::check_arguments;
+use crate::runner::agents::piped::unwritable;
 use crate::runner::agents::{Berth, End};
 use crate::runner::client_tools::conduit_input;
 use crate::runner::reply::{Reply, clip};
@@ -23,8 +25,6 @@ use crate::turn::{Effort, Event, Message, Settings, StopReason, ToolCall};
 const TRANSCRIPT_LIMIT: Duration = Duration::from_secs(5);
 /// The mod hears of a dialog before it is drawn.
 const DRAWING: Duration = Duration::from_millis(200);
-/// The client's calls go into the result, which must fit one line of the journal.
-const MAX_ARGUMENT_BYTES: usize = 1 << 20;
 /// What the CLI takes when it is started with no model. A mod has no name for that choice.
 const DEFAULT_MODEL: &str = "opus";
 /// A dying CLI closes its sockets before its end is reported.
@@ -210,9 +210,7 @@ impl Turn<'_> {
             answer.blocks.push(Block::call(&id, CONDUIT, &conduit_input(&id, &name, arguments)));
             self.last = Ok(StopReason::ToolCalls);
         }
-        if self.calls.iter().map(|call| call.arguments.len()).sum::<usize>() > MAX_ARGUMENT_BYTES {
-            return Err(Failure::new(Code::OutputTooLarge, "The arguments of the model's tool calls exceed 1 MiB."));
-        }
+        check_arguments(&self.calls)?;
         caller.finish(answer.to_events());
         Ok(())
     }

@@ -19,16 +19,14 @@ use tokio::time::timeout;
 use super::dialect::{self, Answer, Delta, Dialect};
 use super::request;
 use super::tools::Policy;
+use crate::runner::agents::asking::{MAX_MESSAGE_BYTES, Tries};
 use crate::runner::agents::refused::Refused;
 use crate::runner::reply::Reply;
 use crate::runner::uplink::{ModelCall, Uplink};
 use crate::turn::{Settings, Usage};
 
-/// The pause before each retry.
-const PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(400), Duration::from_millis(1500)];
 /// An agent gives up on a call that is silent for a minute.
 const PING_EVERY: Duration = Duration::from_secs(20);
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 /// A call of the agent's, which waits for the events of a stream or for any other response.
 pub struct Incoming {
@@ -71,38 +69,21 @@ async fn receive(
     ([(header::CONTENT_TYPE, "text/event-stream")], events).into_response()
 }
 
-/// Fills `answer`. `preferred` is tried first, and `call` takes over if the provider finds fault with it.
+/// Fills `answer`, in as many [`Tries`] as that takes.
 pub async fn ask(
     uplink: &Uplink,
     dialect: &dyn Dialect,
     call: &ModelCall,
-    mut preferred: Option<&ModelCall>,
+    preferred: Option<&ModelCall>,
     answer: &mut Answer,
     mut reply: Option<&mut Reply>,
 ) -> Result<(), Refused> {
-    let mut pauses = PAUSES.into_iter();
-    loop {
-        let gateways = uplink.generation();
-        let Err(refused) = attempt(uplink, dialect, preferred.unwrap_or(call), answer, reply.as_deref_mut()).await
-        else {
-            return Ok(());
-        };
-        let broken = std::mem::take(answer).counts.usage(dialect.protocol());
-        if let Some(reply) = &mut reply {
-            reply.retract().await;
-            reply.used(broken).await;
-        }
-        if refused.status == StatusCode::BAD_REQUEST && preferred.take().is_some() {
-            continue;
-        }
-        if !refused.is_passing() {
-            return Err(refused);
-        }
-        // A call that a restart of the gateway cut is not the provider's fault, and is not counted against it.
-        if uplink.generation() == gateways {
-            tokio::time::sleep(pauses.next().ok_or(refused)?).await;
-        }
+    let mut tries = Tries::new(uplink, call, preferred);
+    while let Err(refused) = attempt(uplink, dialect, tries.begin(), answer, reply.as_deref_mut()).await {
+        let used = std::mem::take(answer).counts.usage(dialect.protocol());
+        tries.failed(refused, used, reply.as_deref_mut()).await?;
     }
+    Ok(())
 }
 
 async fn attempt(

@@ -14,13 +14,12 @@ use super::stash::{self, Prompt, VOID};
 use super::{Process, Relayed, Spot};
 use crate::failure::{Code, Failure};
 use crate::runner::agents::End;
+use crate::runner::agents::asking::check_arguments;
 use crate::runner::agents::piped::unwritable;
 use crate::runner::reply::Reply;
 use crate::runner::uplink::ModelCall;
 use crate::turn::{Message, Settings, StopReason, ToolCall, Usage};
 
-/// The client's calls go into the result, which must fit one line of the journal.
-const MAX_ARGUMENT_BYTES: usize = 1 << 20;
 /// How many messages in a row may have only calls that are refused.
 const MAX_REFUSALS: usize = 20;
 /// How long a halted agent has to make its next model call, which ends its turn cleanly, before it is cancelled.
@@ -192,9 +191,7 @@ impl Turn<'_> {
             let id = format!("call_{}", uuid::Uuid::new_v4().simple());
             self.calls.push(ToolCall { id, name: names[&call.name].clone(), own: false, ..call.to_neutral() });
         }
-        if self.calls.iter().map(|call| call.arguments.len()).sum::<usize>() > MAX_ARGUMENT_BYTES {
-            return Err(Failure::new(Code::OutputTooLarge, "The arguments of the model's tool calls exceed 1 MiB."));
-        }
+        check_arguments(&self.calls)?;
 
         let (mut allowed, mut refused, mut results) = (Vec::new(), Vec::new(), Vec::new());
         for call in own {

@@ -1,9 +1,9 @@
 //! Finding one command's text and status in all that a shell's terminal shows.
 
 use std::io::{self, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::runner::lock;
+use crate::lock::Lock;
 use crate::runner::reply::overlap;
 
 const ESC: char = '\x1b';
@@ -21,7 +21,7 @@ pub struct Output {
 }
 
 #[derive(Clone, Default)]
-struct Plain(Arc<Mutex<Vec<u8>>>);
+struct Plain(Arc<Lock<Vec<u8>>>);
 
 impl Output {
     pub fn new() -> Self {
@@ -58,7 +58,7 @@ impl Output {
             status = word.parse().ok();
             self.unread.drain(..=end);
         }
-        (String::from_utf8_lossy(&std::mem::take(&mut *lock(&self.plain.0))).into_owned(), status)
+        (String::from_utf8_lossy(&std::mem::take(&mut *self.plain.0.lock())).into_owned(), status)
     }
 
     fn pass(&mut self, count: usize) {
@@ -66,7 +66,7 @@ impl Output {
             // The stripper would drop tabs. Writing to memory cannot fail.
             for piece in self.unread[..count].split_inclusive(|&byte| byte == b'\t') {
                 let _ = self.stripper.write_all(piece).and_then(|()| self.stripper.flush());
-                lock(&self.plain.0).extend(piece.last().filter(|&&byte| byte == b'\t'));
+                self.plain.0.lock().extend(piece.last().filter(|&&byte| byte == b'\t'));
             }
         }
         self.unread.drain(..count);
@@ -75,7 +75,7 @@ impl Output {
 
 impl Write for Plain {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        lock(&self.0).write(bytes)
+        self.0.lock().write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
