@@ -47,6 +47,10 @@ impl Reply {
         self.halt.clone()
     }
 
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
     /// The agent begins another message.
     pub fn next_message(&mut self) {
         self.message = self.text.len();

@@ -29,7 +29,7 @@ pub struct Turns {
     pub berth: Berth,
     /// Locked while a turn is weighed, and for good once the runner stops.
     door: AsyncMutex<Door>,
-    /// Locked for the length of a turn.
+    /// Locked for the length of a turn, and until its mark is kept.
     seat: Arc<AsyncMutex<Seat>>,
     agent: Lock<Option<Agent>>,
     accepted: Lock<VecDeque<(TurnId, CancellationToken)>>,
@@ -157,9 +157,12 @@ impl Turns {
 
     /// Waits until the home has all of the turns that are over. A running turn is not waited for.
     pub async fn settle(&self) {
-        if let Ok(mut seat) = self.seat.try_lock()
-            && let Some((_, driver)) = &mut seat.driver
-        {
+        let mut running = self.running();
+        let mut seat = tokio::select! {
+            seat = self.seat.lock() => seat,
+            _ = running.wait_for(Option::is_some) => return,
+        };
+        if let Some((_, driver)) = &mut seat.driver {
             driver.settle().await;
         }
     }
@@ -206,13 +209,16 @@ impl Turns {
         approvals.open_turn(journal.clone(), halt.clone(), agent.approval_ms.map(Duration::from_millis));
         let Conducted { mut outcome, mark, abandoned } =
             conduct(driver.as_mut(), job.input, job.settings, journal, &halt).await;
-        seat.driver = (!abandoned).then_some((agent, driver));
-        if mark.is_some() {
-            seat.marks.record(job.is_whole.then_some(job.id), mark);
-        }
         outcome.acted &= !approvals.close_turn();
         journal.push(Event::Result(outcome));
         self.running.send_replace(None);
+        if abandoned {
+            return;
+        }
+        if let Some(mark) = driver.finish(mark).await {
+            seat.marks.record(job.is_whole.then_some(job.id), Some(mark));
+        }
+        seat.driver = Some((agent, driver));
     }
 }
 

@@ -36,6 +36,12 @@ pub trait Driver: Send {
     /// client's tools. Once [`Reply::halt`] is cancelled, it stops the agent and its tools and returns.
     async fn run(&mut self, input: Vec<Message>, settings: Arc<Settings>, reply: &mut Reply) -> Result<End, Failure>;
 
+    /// Called once a turn's result is out, before anything else. A driver whose run ended ahead of its agent waits for
+    /// the agent here, and gives the mark that is to be kept in place of the run's.
+    async fn finish(&mut self, mark: Option<Mark>) -> Option<Mark> {
+        mark
+    }
+
     /// After a [`Self::seek`], starts the agent if it is not running, and makes its next turn quick. The provider is
     /// not called, and the model will see no trace. That turn may have other settings.
     async fn warm(&mut self, _settings: &Settings) -> Result<(), Failure> {

@@ -4,6 +4,7 @@ mod approvals;
 mod attach;
 mod client_tools;
 mod context;
+mod epilogue;
 mod failures;
 mod input;
 mod lifetime;

@@ -31,6 +31,8 @@ const DUMMY_KEY: &str = "sandbox-has-no-key";
 /// These wait for a person, wake the agent between turns, or move its transcript.
 const UNFIT_TOOLS: &str =
     "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
+/// The CLI's own mods that only decorate its screen.
+const ORNAMENTS: &[&str] = &["diff", "example-prompts", "promos", "terminal-progress", "tips", "title-mark", "verbs"];
 const START_LIMIT: Duration = Duration::from_secs(120);
 /// A CLI that takes a paste does so within some tens of milliseconds.
 const PASTE_LIMIT: Duration = Duration::from_secs(20);
@@ -52,6 +54,12 @@ const VARIABLES: &[(&str, &str)] = &[
     ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
     ("CLAUDE_CODE_DISABLE_CRON", "1"),
     ("CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL", "1"),
+    ("DISABLE_INSTALLATION_CHECKS", "1"),
+    // They serve only the CLI's own /rewind.
+    ("CLAUDE_CODE_DISABLE_FILE_CHECKPOINTING", "1"),
+    // A thread for the mod would add to the start, and to each call of a hook.
+    ("CLAUDE_CODE_HOOKS_SAME_THREAD", "1"),
+    ("CLAUDE_CODE_PLUGIN_DIR_WATCH", "0"),
     // The workspace's settings are not read, since they can turn the mod off. This brings its CLAUDE.md back.
     ("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD", "1"),
     // Each model call then says whether it is the main conversation's.
@@ -178,7 +186,7 @@ fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript
     let mut arguments = vec![
         format!("--{}={}", if transcript.exists() { "resume" } else { "session-id" }, transcript.session),
         format!("--plugin-dir={MOD_DIR}"),
-        format!("--settings={}", json!({"skipDangerousModePermissionPrompt": true, "disableAllHooks": false})),
+        format!("--settings={}", own_settings()),
         format!("--mcp-config={}", json!({"mcpServers": Value::from_iter(servers)})),
         format!("--add-dir={}", place::WORKSPACE),
         format!("--disallowedTools={denied}"),
@@ -200,6 +208,17 @@ fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript
         .envs(VARIABLES.iter().copied())
         .env("ANTHROPIC_BASE_URL", url)
         .env("CLAUDE_CONFIG_DIR", config_dir())
+}
+
+fn own_settings() -> Value {
+    json!({
+        "skipDangerousModePermissionPrompt": true,
+        "disableAllHooks": false,
+        "disableDeepLinkRegistration": "disable",
+        "spinnerTipsEnabled": false,
+        "prefersReducedMotion": true,
+        "enabledPlugins": Value::from_iter(ORNAMENTS.iter().map(|name| (format!("cc-plugin-{name}@builtin"), false))),
+    })
 }
 
 fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {

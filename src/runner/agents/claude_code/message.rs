@@ -88,17 +88,26 @@ impl Answer {
         usage_of(&self.usage.clone().into())
     }
 
+    pub fn is_final(&self) -> bool {
+        let has_calls = self.blocks.iter().any(|block| block.start["type"] == "tool_use");
+        self.stop_reason() == Some("end_turn") && !has_calls && self.blocks.last().is_some_and(Block::has_words)
+    }
+
+    fn stop_reason(&self) -> Option<&str> {
+        self.tail.get("delta")?["stop_reason"].as_str()
+    }
+
     /// Why the model stopped. After a limit or a refusal the CLI would go on by itself, so it is told `end_turn`; but
     /// for a tool call that the limit cut short, which it asks for again in smaller pieces.
     pub fn conclude(&mut self) -> StopReason {
-        let reason = match self.tail.get("delta").and_then(|delta| delta["stop_reason"].as_str()) {
+        let reason = match self.stop_reason() {
             Some("max_tokens" | "model_context_window_exceeded") => StopReason::MaxTokens,
             Some("refusal") => StopReason::Refusal,
             Some("stop_sequence") => StopReason::StopSequence,
             _ => return StopReason::EndTurn,
         };
         let cut_a_call = !self.take_calls().is_empty() && reason == StopReason::MaxTokens;
-        if !self.blocks.iter().any(|block| block.start["type"] == "text" && !block.body.trim().is_empty()) {
+        if !self.blocks.iter().any(Block::has_words) {
             self.blocks = vec![Block::text(VOID)];
         }
         if !cut_a_call {
@@ -167,6 +176,10 @@ impl Block {
 
     pub fn call(id: &str, name: &str, input: &Value) -> Self {
         Self { body: input.to_string(), ..Self::new(json!({"type": "tool_use", "id": id, "name": name, "input": {}})) }
+    }
+
+    fn has_words(&self) -> bool {
+        self.start["type"] == "text" && !self.body.trim().is_empty()
     }
 
     /// The type of the deltas that make its body, and their field.

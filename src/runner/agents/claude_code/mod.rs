@@ -3,6 +3,7 @@
 //! A mod inside the CLI supplies each prompt and reports tool results and the turn's end. Every model call passes
 //! through the runner, which adds the turn's settings on the way out and taps the reply on the way back.
 
+mod epilogue;
 mod exchange;
 mod history;
 mod launch;
@@ -20,6 +21,7 @@ use async_trait::async_trait;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
+use self::epilogue::Epilogue;
 use self::launch::{Process, Stage};
 use self::transcript::Transcript;
 use super::piped::unwritable;
@@ -41,6 +43,7 @@ pub struct ClaudeCode {
     place: Option<Place>,
     /// What the next process starts from.
     start: history::Start,
+    epilogue: Epilogue,
 }
 
 /// This driver's mark.
@@ -53,9 +56,22 @@ struct Place {
     open: Vec<String>,
 }
 
+impl Place {
+    fn mark(&self) -> Option<Mark> {
+        serde_json::to_value(self).ok().map(Mark)
+    }
+}
+
 impl ClaudeCode {
     pub fn new(agent: Agent, berth: Berth) -> Self {
-        Self { agent, berth, process: None, place: None, start: history::Start::default() }
+        Self {
+            agent,
+            berth,
+            process: None,
+            place: None,
+            start: history::Start::default(),
+            epilogue: Epilogue::default(),
+        }
     }
 }
 
@@ -102,7 +118,7 @@ impl Driver for ClaudeCode {
             process.stage = Stage::Rehearsing;
             let mut reply = Reply::new(Default::default(), Default::default(), &[], false);
             reply.halt().cancel();
-            turn::run(&mut process, &self.berth, &[], Vec::new(), settings, &mut reply).await?;
+            turn::run(&mut process, &mut self.epilogue, &self.berth, &[], Vec::new(), settings, &mut reply).await?;
         }
         self.process = Some(process);
         Ok(())
@@ -123,9 +139,9 @@ impl Driver for ClaudeCode {
         };
         process.stage = Stage::Used;
         let open = before.as_ref().map_or(&[][..], |place| &place.open);
-        match turn::run(&mut process, &self.berth, open, input, &settings, reply).await {
+        match turn::run(&mut process, &mut self.epilogue, &self.berth, open, input, &settings, reply).await {
             Ok((end, place)) => {
-                let mark = place.as_ref().and_then(|place| serde_json::to_value(place).ok()).map(Mark);
+                let mark = place.as_ref().and_then(Place::mark);
                 (self.process, self.place) = (Some(process), place);
                 Ok(End { mark, ..end })
             }
@@ -135,6 +151,23 @@ impl Driver for ClaudeCode {
                     settle(&mut process.transcript, before.as_ref()).await;
                 }
                 Err(failure)
+            }
+        }
+    }
+
+    async fn finish(&mut self, mark: Option<Mark>) -> Option<Mark> {
+        let (true, Some(process)) = (std::mem::take(&mut self.epilogue.is_pending), &mut self.process) else {
+            return mark;
+        };
+        match (self.epilogue.await_end(process, &self.berth.journal).await, &mut self.place) {
+            (Some(row), Some(place)) => {
+                place.row = Some(row);
+                mark.and(place.mark())
+            }
+            _ => {
+                tracing::warn!("Claude Code did not end a turn at its answer; the next is restored from its history");
+                (self.process, self.place) = (None, None);
+                None
             }
         }
     }

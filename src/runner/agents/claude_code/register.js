@@ -63,7 +63,8 @@ export function register(on) {
   // The process may go on with any model.
   on("prompt.attachment", { type: "model" }, ($, e, next) => (cue.rehearsal ? { text: null } : next(e)));
 
-  on("session.append", async ($, e, next) => {
+  // Each call of a hook costs up to a millisecond. The rows that are left out neither end a turn nor are shown.
+  on("session.append", { door: /^(?!attachment|prompt|queue)/ }, async ($, e, next) => {
     const stored = await next(e);
     const { type, name, content } = e.message;
     if (e.agentId) return stored;
@@ -79,8 +80,8 @@ export function register(on) {
     return stored;
   });
 
-  on("session.state", async ($, e, next) => {
-    if (e.status === "waiting") await report($, { type: "dialog" });
+  on("session.state", { status: "waiting" }, async ($, e, next) => {
+    await report($, { type: "dialog" });
     return next(e);
   });
 

@@ -22,8 +22,9 @@ use crate::lock::Lock;
 use crate::runner::agents::Berth;
 use crate::runner::agents::refused::refusal;
 use crate::runner::approvals::Approvals;
+use crate::runner::reply::clip;
 use crate::runner::uplink::{ModelCall, Uplink};
-use crate::turn::Usage;
+use crate::turn::{Event, Usage};
 
 /// A request of the mod may take ten minutes at most, so it asks again for an approval that takes longer.
 const PERMIT_POLL: Duration = Duration::from_secs(240);
@@ -36,8 +37,8 @@ pub enum Signal {
     Used(Usage),
     Cue(oneshot::Sender<Cue>),
     Report(Report),
-    /// A tool is about to run, or to wait for its approval.
-    ToolStart,
+    /// This tool is about to run, or to wait for its approval.
+    ToolStart(String),
 }
 
 /// What the mod is to put into the turn.
@@ -53,9 +54,21 @@ pub struct Cue {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Report {
     ToolResult { id: String, text: String, is_error: bool },
-    System { subtype: String, text: String },
+    System(Notice),
     Dialog,
     Complete { row: Option<String>, error: Option<String> },
+}
+
+#[derive(Deserialize)]
+pub struct Notice {
+    subtype: String,
+    text: String,
+}
+
+impl From<Notice> for Event {
+    fn from(Notice { subtype, text }: Notice) -> Self {
+        Self::System { subtype: clip(&subtype), text: clip(&text) }
+    }
 }
 
 struct Server {
@@ -131,7 +144,7 @@ async fn permit(State(server): State<Arc<Server>>, Json(Proposal { key, name, in
     if name == CONDUIT {
         return Json(json!({"decision": "allow"}));
     }
-    let _ = server.signals.send(Signal::ToolStart).await;
+    let _ = server.signals.send(Signal::ToolStart(name.clone())).await;
     let approvals = server.approvals.clone();
     let ask = || async move { approvals.ask(&name, input).await }.boxed().shared();
     let permit = server.permits.lock().entry(key).or_insert_with(ask).clone();

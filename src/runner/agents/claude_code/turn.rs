@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use tokio::time::{sleep, timeout};
 
+use super::epilogue::Epilogue;
 use super::exchange::{self, Caller};
 use super::launch::{self, PLACEHOLDER, Process, Stage};
 use super::message::{Answer, Block};
@@ -20,7 +21,7 @@ use crate::runner::agents::{Berth, End};
 use crate::runner::client_tools::conduit_input;
 use crate::runner::reply::{Reply, clip};
 use crate::runner::uplink::ModelCall;
-use crate::turn::{Effort, Event, Message, Settings, StopReason, ToolCall};
+use crate::turn::{Effort, Message, Settings, StopReason, ToolCall};
 
 const TRANSCRIPT_LIMIT: Duration = Duration::from_secs(5);
 /// The mod hears of a dialog before it is drawn.
@@ -41,6 +42,8 @@ struct Turn<'a> {
     /// The last message's calls of the client's tools, and whether it had own calls beside them.
     calls: Vec<ToolCall>,
     mixed: bool,
+    /// Whether the last message was a plain answer, with which the model itself ended the turn.
+    answered: bool,
     /// How the last model call ended. The CLI gets the chance to mend a refused one, as by compacting.
     last: Result<StopReason, Failure>,
 }
@@ -48,6 +51,7 @@ struct Turn<'a> {
 /// Gives the end, and the place at which the process then stands. `open` are the calls that it is blocked in.
 pub async fn run(
     process: &mut Process,
+    epilogue: &mut Epilogue,
     berth: &Berth,
     open: &[String],
     input: Vec<Message>,
@@ -72,15 +76,20 @@ pub async fn run(
     let halt = reply.halt();
     let (running, calls) = Default::default();
     let last = Ok(StopReason::EndTurn);
-    let mut turn = Turn { berth, settings, reply, placeholder, running, calls, mixed: false, last };
+    let mut turn = Turn { berth, settings, reply, placeholder, running, calls, mixed: false, answered: false, last };
     let died = async |process: &Process| {
         berth.screen.failure(&format!("Claude Code ended in the turn: {}.", process.terminal.exited().await.reason))
     };
-    let (mut in_tool, mut escaped) = (false, false);
+    let (mut in_tool, mut escaped, mut is_early) = (false, false, false);
     let patience = process.patience();
     let row = loop {
         if !turn.calls.is_empty() && turn.running.is_empty() && !escaped {
             break turn.calls.last().filter(|_| !turn.mixed).map(|call| call.id.clone());
+        }
+        // A reply that is held may come back at once for correction. After a tool the CLI may have more to ask.
+        if turn.answered && !turn.reply.is_held() && !turn.reply.acted && !escaped && epilogue.is_silent() {
+            is_early = true;
+            break None;
         }
         let signal = tokio::select! {
             biased;
@@ -110,16 +119,17 @@ pub async fn run(
                 }
                 _ = process.terminal.exited() => return Err(died(process).await),
             },
-            Signal::ToolStart => in_tool = true,
+            Signal::ToolStart(name) => {
+                in_tool = true;
+                epilogue.note_tool(&name);
+            }
             Signal::Used(usage) => turn.reply.used(usage).await,
             Signal::Report(Report::ToolResult { id, text, is_error }) => {
                 if turn.running.remove(&id) {
                     turn.reply.tool_result(&id, &text, is_error).await;
                 }
             }
-            Signal::Report(Report::System { subtype, text }) => {
-                turn.reply.push(Event::System { subtype: clip(&subtype), text: clip(&text) }).await;
-            }
+            Signal::Report(Report::System(notice)) => turn.reply.push(notice.into()).await,
             Signal::Report(Report::Dialog) => {
                 sleep(DRAWING).await;
                 return Err(launch::in_dialog(berth));
@@ -146,6 +156,7 @@ pub async fn run(
                        the profile's `env`.";
         return Err(Failure::new(Code::TranscriptMissing, message));
     }
+    epilogue.is_pending = is_early;
     let open = turn.calls.iter().map(|call| call.id.clone()).collect();
     Ok((End { calls: turn.calls, ..End::new(reason) }, Some(Place { session, row, open })))
 }
@@ -165,13 +176,17 @@ impl Turn<'_> {
             request.force(self.settings, &client_names).then(|| ModelCall { body: request.to_bytes(), ..call.clone() });
 
         self.running.clear();
+        self.answered = false;
         self.reply.next_message();
         let (mut answer, halt) = (Answer::default(), self.reply.halt());
         let asking =
             exchange::ask(&self.berth.uplink, &call, forced.as_ref(), &mut caller, &mut answer, Some(self.reply));
         let asked = halt.run_until_cancelled(asking).await;
         self.last = match asked.filter(|_| !halt.is_cancelled()) {
-            Some(Ok(())) => Ok(answer.conclude()),
+            Some(Ok(())) => {
+                self.answered = answer.is_final();
+                Ok(answer.conclude())
+            }
             Some(Err(refused)) if refused.is_mendable() && !caller.has_begun() => {
                 self.last = Err(refused.failure());
                 caller.respond(refused.into_response());
