@@ -12,6 +12,7 @@ pub mod console;
 pub mod conversation;
 pub mod egress;
 pub mod failure;
+mod heavy;
 pub mod id;
 pub mod install;
 pub mod link;

@@ -62,6 +62,7 @@ pub fn router(state: AppState) -> Router {
         .merge(crate::console::router())
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(crate::heavy::by_body))
         .layer(middleware::from_fn(metrics::count))
         .with_state(state.clone());
     // The page of the docs needs its last slash, and no other path does.

@@ -143,7 +143,10 @@ pub(super) fn system_digest(text: &str) -> Digest {
 fn input_digest(input: &[Message]) -> Digest {
     let digest = |message: &Message| {
         let call_id = if let Message::Tool { call_id, .. } = message { call_id.as_str() } else { "" };
-        let text = message.text().replace("\r\n", "\n");
+        let mut text = message.text();
+        if text.contains("\r\n") {
+            text = text.replace("\r\n", "\n");
+        }
         Digest::of("message", [call_id, text.trim()].into_iter().chain(attachments(message)))
     };
     // Clients return the results of parallel calls in any order.

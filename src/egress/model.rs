@@ -42,7 +42,9 @@ impl ModelProxy {
             let _pending = shared.1.acquire().await;
             shared.0.forward(request).await.unwrap_or_else(|failure| refusal(shared.0.rules(), failure))
         };
-        Router::new().route("/model/{*path}", any(handle)).with_state(shared)
+        Router::new()
+            .route("/model/{*path}", any(handle).layer(axum::middleware::from_fn(crate::heavy::by_body)))
+            .with_state(shared)
     }
 
     fn rules(&self) -> &'static Rules {

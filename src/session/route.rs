@@ -12,6 +12,7 @@ use crate::access::Caller;
 use crate::config::Choice;
 use crate::conversation::{Candidate, Decision, Digest, History, Likeness, Question, Row, Scope, Trace};
 use crate::failure::{Code, Failure};
+use crate::heavy;
 use crate::id::{SessionId, TurnId};
 use crate::name::Name;
 use crate::store::{SessionRecord, Turn};
@@ -63,6 +64,11 @@ impl Request {
         &self.ask.messages[self.new_from..]
     }
 
+    /// The bytes of its messages.
+    pub fn size(&self) -> usize {
+        self.ask.messages.iter().map(Message::size).sum()
+    }
+
     /// Whether its session goes as soon as the reply is delivered. A key must still find that reply for a while.
     pub fn leaves_nothing(&self) -> bool {
         matches!(self.ask.target, Target::OneShot { .. }) && self.ask.retry.idempotency_key.is_none()
@@ -97,7 +103,7 @@ impl Sessions {
         let choice = self.config.resolve(&ask.model)?;
         caller.check_profile(&choice.profile.name)?;
         let (sessions, request) = (self.clone(), Arc::new(Request::new(caller, choice, ask)));
-        self.finish(async move { sessions.admit(&request).await }).await
+        self.finish(async move { heavy::sized(request.size(), sessions.admit(&request)).await }).await
     }
 
     async fn admit(&self, request: &Arc<Request>) -> Result<Reply, Failure> {

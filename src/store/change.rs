@@ -5,8 +5,12 @@ use sqlx::types::Json;
 
 use super::{EventRecord, Result, Status, Store, Turn, blob};
 use crate::conversation::{Digest, Exchange};
+use crate::failure::Failure;
 use crate::id::{SessionId, TurnId};
 use crate::turn::Message;
+
+/// About the 1,000 pages of log at which SQLite folds it by itself.
+const LARGE_BYTES: usize = 4 << 20;
 
 /// What a session has yet to store, beside its status.
 #[derive(Clone, Debug, Default)]
@@ -44,10 +48,40 @@ impl Change {
     }
 }
 
+/// The parts of a change that can be large, as JSON. They are made before the writer is taken.
+struct Texts {
+    messages: Vec<String>,
+    events: Vec<String>,
+}
+
 impl Store {
     pub async fn commit(&self, session: &SessionId, status: &Status, change: &Change) -> Result<()> {
+        let messages = change.new_turns.iter().map(|new| json(&new.messages)).collect::<Result<_>>()?;
+        let events = change.events.iter().map(|record| json(&record.event)).collect::<Result<_>>()?;
+        let texts = Texts { messages, events };
+        let is_large = texts.messages.iter().chain(&texts.events).map(String::len).sum::<usize>() > LARGE_BYTES;
+        let write = self.write(session, status, change, texts);
+        if is_large { Box::pin(self.write_large(write)).await } else { write.await }
+    }
+
+    /// Folding the log into the database takes several times as long as the write, and SQLite would have the writer do
+    /// it. Here it is done beside the writer, and the next large change waits for it, so small ones get in between.
+    async fn write_large(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
+        let mut folder = self.folder.acquire().await?;
+        sqlx::raw_sql("PRAGMA wal_autocheckpoint = 0").execute(&self.writer).await?;
+        let written = write.await;
+        let folded = sqlx::raw_sql("PRAGMA wal_checkpoint").execute(&mut *folder).await;
+        // The log starts over only if what others have added meanwhile is folded too.
+        let rest = sqlx::raw_sql("PRAGMA wal_autocheckpoint = 1000; PRAGMA wal_checkpoint").execute(&self.writer).await;
+        if let Err(error) = folded.and(rest) {
+            tracing::warn!("cannot fold the database's log: {error}");
+        }
+        written
+    }
+
+    async fn write(&self, session: &SessionId, status: &Status, change: &Change, texts: Texts) -> Result<()> {
         let mut tx = self.writer.begin().await?;
-        for new in &change.new_turns {
+        for (new, messages) in change.new_turns.iter().zip(texts.messages) {
             let turn = &new.turn;
             sqlx::query(
                 "INSERT INTO turns (id, session_id, number, parent_id, copy_of, model, created_at, scope, trace, point,
@@ -74,7 +108,7 @@ impl Store {
             .await?;
             sqlx::query("INSERT INTO turn_inputs (turn_id, messages, trail, envelope) VALUES ($1, $2, $3, $4)")
                 .bind(&turn.id)
-                .bind(Json(&new.messages))
+                .bind(messages)
                 .bind(new.trail.as_ref().map(Json))
                 .bind(&new.envelope)
                 .execute(&mut *tx)
@@ -92,7 +126,7 @@ impl Store {
                 .execute(&mut *tx)
                 .await?;
         }
-        for record in &change.events {
+        for (record, event) in change.events.iter().zip(texts.events) {
             sqlx::query(
                 "INSERT INTO events (session_id, number, turn_id, created_at, event) VALUES ($1, $2, $3, $4, $5)",
             )
@@ -100,7 +134,7 @@ impl Store {
             .bind(record.number)
             .bind(&record.turn_id)
             .bind(record.created_at)
-            .bind(Json(&record.event))
+            .bind(event)
             .execute(&mut *tx)
             .await?;
         }
@@ -135,4 +169,8 @@ impl Store {
         .await?;
         Ok(tx.commit().await?)
     }
+}
+
+fn json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(Failure::internal)
 }

@@ -29,6 +29,8 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub struct Store {
     writer: SqlitePool,
     readers: SqlitePool,
+    /// One more connection, which a large change holds from before its write until it is folded into the database.
+    folder: SqlitePool,
 }
 
 impl Store {
@@ -56,7 +58,8 @@ impl Store {
                 sqlx::migrate::MigrateError::VersionMissing(_) => anyhow::anyhow!("a newer moorage wrote it; upgrade"),
                 error => error.into(),
             })?;
-            anyhow::Ok(Self { writer, readers: pool(3).connect_with(options.read_only(true)).await? })
+            let folder = pool(1).connect_lazy_with(options.clone().synchronous(SqliteSynchronous::Normal));
+            anyhow::Ok(Self { writer, folder, readers: pool(3).connect_with(options.read_only(true)).await? })
         };
         opened.await.with_context(|| format!("cannot open {}", path.display()))
     }
@@ -64,6 +67,7 @@ impl Store {
     /// Folds the write-ahead log into the database file.
     pub async fn close(&self) {
         self.readers.close().await;
+        self.folder.close().await;
         self.writer.close().await;
     }
 }

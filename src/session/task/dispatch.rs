@@ -7,11 +7,13 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::{Code, Failure};
+use crate::heavy;
 use crate::id::TurnId;
 use crate::link::{Error, Link, Order, Receipt};
 use crate::session::context;
 use crate::session::tether::Signal;
 use crate::store::Store;
+use crate::turn::Message;
 
 pub struct Dispatch {
     pub order: Order,
@@ -44,21 +46,27 @@ impl Courier {
         if let Some(dispatch) = dispatch
             && (dispatch.rebuild || self.offer(&dispatch.order).await? == Receipt::NeedsHistory)
         {
-            let history = match &dispatch.parent {
-                Some(parent) => context::up_to(&self.store, parent).await.map_err(Error::Refused)?,
-                None => Vec::new(),
-            };
-            if self.offer(&Order { history: Some(history), ..dispatch.order.clone() }).await? != Receipt::Accepted {
-                return Err(Error::Garbled("it asked for a history that it had been sent".into()));
-            }
+            heavy::apart(self.offer_with_history(&dispatch)).await?;
         }
         self.interrupted.cancelled().await;
         // The order has gone out, so a refusal here must not pass for a turn that never ran.
         self.link.call(Method::POST, &format!("/turns/{}/interrupt", self.turn), &()).await.map_err(|_| Error::Down)
     }
 
+    async fn offer_with_history(&self, dispatch: &Dispatch) -> Result<(), Error> {
+        let history = match &dispatch.parent {
+            Some(parent) => context::up_to(&self.store, parent).await.map_err(Error::Refused)?,
+            None => Vec::new(),
+        };
+        match self.offer(&Order { history: Some(history), ..dispatch.order.clone() }).await? {
+            Receipt::Accepted => Ok(()),
+            _ => Err(Error::Garbled("it asked for a history that it had been sent".into())),
+        }
+    }
+
     async fn offer(&self, order: &Order) -> Result<Receipt, Error> {
-        match self.link.call(Method::POST, "/turns", order).await? {
+        let bytes = order.input.iter().map(Message::size).sum();
+        match heavy::sized(bytes, self.link.call(Method::POST, "/turns", order)).await? {
             Receipt::Busy => Err(Error::Refused(super::begin::busy())),
             receipt => Ok(receipt),
         }

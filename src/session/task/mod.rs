@@ -25,6 +25,7 @@ use super::{Reply, Sessions};
 use crate::access::Caller;
 use crate::config::Profile;
 use crate::failure::Failure;
+use crate::heavy;
 use crate::id::{SessionId, TurnId};
 use crate::sandbox::Sandbox;
 use crate::store::State;
@@ -129,7 +130,9 @@ impl Task {
     async fn obey(&mut self, command: Command) {
         // An answer that nobody waits for is dropped, which for a reply or a lease means that its holder has gone.
         match command {
-            Command::Turn(plan, answer) => drop(answer.send(Box::pin(self.begin(*plan)).await)),
+            Command::Turn(plan, answer) => {
+                drop(answer.send(heavy::sized(plan.request.size(), Box::pin(self.begin(*plan))).await));
+            }
             Command::Attach(turn, answer) => {
                 drop(answer.send(self.running.as_mut().filter(|running| running.turn.id == turn).map(Running::attach)));
             }

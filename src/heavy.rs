@@ -1,0 +1,52 @@
+//! Keeping the work on a large request from holding up other sessions.
+//!
+//! Parsing, hashing or copying 32 MiB takes tens of milliseconds, and the runtime has only a thread for each core.
+
+use std::future::poll_fn;
+use std::pin::pin;
+
+use axum::body::HttpBody;
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+/// Up to this size, work takes about a millisecond.
+pub const LIGHT_BYTES: usize = 1 << 20;
+
+/// Runs `work` on data of this size. If that is large, the thread's other tasks move to another whenever it computes.
+pub async fn sized<T>(bytes: usize, work: impl Future<Output = T>) -> T {
+    let is_heavy = bytes > LIGHT_BYTES && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread;
+    let mut work = pin!(work);
+    poll_fn(|context| {
+        let mut step = || work.as_mut().poll(context);
+        if is_heavy { tokio::task::block_in_place(step) } else { step() }
+    })
+    .await
+}
+
+/// For work whose size is not known beforehand.
+pub async fn apart<T>(work: impl Future<Output = T>) -> T {
+    sized(usize::MAX, work).await
+}
+
+/// The middleware for routes that read a whole body.
+pub async fn by_body(request: Request, next: Next) -> Response {
+    let bytes = request.body().size_hint().upper().and_then(|bytes| bytes.try_into().ok());
+    sized(bytes.unwrap_or(usize::MAX), next.run(request)).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn other_tasks_run_while_heavy_work_holds_the_only_thread() {
+        let heavy = tokio::spawn(sized(LIGHT_BYTES + 1, async {
+            let (sender, receiver) = std::sync::mpsc::channel();
+            tokio::spawn(async move { sender.send(()) });
+            receiver.recv_timeout(std::time::Duration::from_secs(30))
+        }));
+        assert_eq!(heavy.await.unwrap(), Ok(()));
+    }
+}
