@@ -79,9 +79,7 @@ impl Sessions {
         let (sessions, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let mut slot = sessions.slot(&caller, Instant::now()).await?;
-            if session.issue.is_none() && session.pinned_model.is_none() {
-                sessions.warm_up(&mut session, &mut slot);
-            }
+            sessions.warm_up(&mut session, &mut slot);
             if session.name.is_none() && new.auto_name {
                 sessions.insert_with_free_name(&mut session, &choice.profile).await?;
             } else {

@@ -39,3 +39,8 @@ pub fn settings(session: &SessionRecord, profile: &Profile, model: Option<&Strin
         ..asked.clone()
     }
 }
+
+/// The settings of a turn that no client has asked for.
+pub fn defaults(session: &SessionRecord, profile: &Profile) -> Settings {
+    settings(session, profile, None, &Settings::default())
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::Method;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
@@ -44,6 +44,8 @@ pub struct Tether {
     pub session: SessionRecord,
     pub profile: Arc<Profile>,
     pub owner: Arc<OnceLock<Caller>>,
+    /// What a turn has that is typed at the terminal. They change when a session takes a warm sandbox.
+    pub settings: watch::Receiver<Settings>,
     pub signals: mpsc::Sender<Signal>,
     pub stop: CancellationToken,
 }
@@ -108,7 +110,7 @@ impl Tether {
             env: self.profile.env.clone(),
             approval_ms: self.profile.approval_timeout.map(|time| millis(time).unsigned_abs()),
             transport: self.profile.transport,
-            settings: super::profile::settings(&self.session, &self.profile, None, &Settings::default()),
+            settings: Settings::default(),
             mcp: if self.session.own_tools { self.profile.servers() } else { Default::default() },
             proxy: true,
         };
@@ -153,13 +155,12 @@ impl Tether {
         };
         let router = proxy.router().merge(self.network_proxy().router());
         let mut read = self.session.status.journal.unsigned_abs();
+        let mut settings = self.settings.clone();
         loop {
             let connect = async {
                 let link = Link::new(sandbox.accept().await?, Side::Gateway, router.clone());
-                let (hello, told) = tokio::join!(
-                    link.call::<Hello>(Method::GET, "/hello", &()),
-                    link.call::<()>(Method::PUT, "/agent", agent)
-                );
+                let (hello, told) =
+                    tokio::join!(link.call::<Hello>(Method::GET, "/hello", &()), tell(&link, agent, &mut settings));
                 anyhow::Ok(told.and(hello).map(|hello| (link, hello)))
             };
             let connected = tokio::select! {
@@ -168,7 +169,10 @@ impl Tether {
             };
             let Ok(connected) = connected else { return Ok(because("its runner did not answer within a minute")) };
             let ended = match connected? {
-                Ok((link, hello)) => self.read_journal(last_link.insert(link).clone(), hello, &mut read).await,
+                Ok((link, hello)) => tokio::select! {
+                    ended = self.read_journal(last_link.insert(link.clone()).clone(), hello, &mut read) => ended,
+                    error = keep_told(&link, agent, &mut settings) => Err(error),
+                },
                 Err(error) => Err(error),
             };
             match ended {
@@ -204,4 +208,18 @@ impl Tether {
         }
         Ok(())
     }
+}
+
+async fn tell(link: &Link, agent: &link::Agent, settings: &mut watch::Receiver<Settings>) -> Result<(), link::Error> {
+    let settings = settings.borrow_and_update().clone();
+    link.call(Method::PUT, "/agent", &link::Agent { settings, ..agent.clone() }).await
+}
+
+async fn keep_told(link: &Link, agent: &link::Agent, settings: &mut watch::Receiver<Settings>) -> link::Error {
+    while settings.changed().await.is_ok() {
+        if let Err(error) = tell(link, agent, settings).await {
+            return error;
+        }
+    }
+    std::future::pending().await
 }

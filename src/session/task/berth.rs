@@ -14,10 +14,11 @@ use crate::config::Profile;
 use crate::failure::Failure;
 use crate::link::{self, Hello, Link};
 use crate::sandbox::{Exit, Sandbox};
-use crate::session::Sessions;
 use crate::session::slots::Slot;
 use crate::session::tether::{Signal, Tether};
+use crate::session::{Sessions, profile};
 use crate::store::SessionRecord;
+use crate::turn::Settings;
 
 /// The most that is stored of what one sandbox reports between turns.
 const MAX_ASIDE_BYTES: usize = 16 << 20;
@@ -47,6 +48,7 @@ pub struct Berth {
     pub sender: mpsc::Sender<Signal>,
     pub was_up: bool,
     signals: mpsc::Receiver<Signal>,
+    settings: watch::Sender<Settings>,
     link: Option<Link>,
     stop: CancellationToken,
     tether: AbortOnDropHandle<()>,
@@ -71,10 +73,19 @@ impl Berth {
         adopted: Option<Arc<dyn Sandbox>>,
     ) -> Self {
         let ((sender, signals), stop) = (mpsc::channel(32), CancellationToken::new());
-        let tether =
-            Tether { sessions: sessions.clone(), session, profile, owner, signals: sender.clone(), stop: stop.clone() };
+        let settings = watch::Sender::new(profile::defaults(&session, &profile));
+        let tether = Tether {
+            sessions: sessions.clone(),
+            session,
+            profile,
+            owner,
+            settings: settings.subscribe(),
+            signals: sender.clone(),
+            stop: stop.clone(),
+        };
         Self {
             sender,
+            settings,
             was_up: adopted.is_some(),
             signals,
             link: None,
@@ -102,6 +113,13 @@ impl Berth {
                 Some(Signal::Gone(exit)) => return Err(exit),
                 _ => {}
             }
+        }
+    }
+
+    /// Gives a warm sandbox the model and the system text of the session that has taken it.
+    pub fn assign(&self, settings: Settings) {
+        if *self.settings.borrow() != settings {
+            self.settings.send_replace(settings);
         }
     }
 

@@ -13,7 +13,7 @@ use crate::link::{Hello, Link, Logs};
 use crate::sandbox::{Exit, Sandbox};
 use crate::session::slots::Slot;
 use crate::session::tether::Signal;
-use crate::session::{loan_is_over, shutting_down};
+use crate::session::{loan_is_over, profile, shutting_down};
 use crate::store::{State, now};
 use crate::turn::Outcome;
 
@@ -60,7 +60,8 @@ impl Task {
             None => self.sessions.slot(&self.owner, asked_at).await?,
         };
         if let Some(warm) = slot.warm.take() {
-            self.berth = warm.into_berth(&self.owner);
+            let settings = profile::defaults(&self.ledger.session, &*self.profile()?);
+            self.berth = warm.into_berth(&self.owner).inspect(|berth| berth.assign(settings));
         }
         let berth = match &mut self.berth {
             Some(berth) => berth,

@@ -124,3 +124,17 @@ async fn a_typed_turn_is_recorded_and_never_interleaved_with_one_from_the_api() 
     let second = &gateway.turns("a").await[1];
     assert!(second["input"][0]["parts"][0]["text"] == "two by hand" && second["output"] == "Second.", "{second}");
 }
+
+#[tokio::test]
+async fn a_warm_session_gives_a_typed_turn_the_model_and_the_issue_that_it_was_spawned_with() {
+    let gateway = Gateway::with("[profiles.claude-code]\nwarm = 1").await;
+    let warm = crate::sessions::pool::made(&gateway, 1).await;
+    let made = gateway.post("/sessions", json!({"name": "a", "model": "haiku", "issue": "Mend the roof"})).await.ok();
+    assert_eq!(made["id"], warm[0]);
+    let mut person = Person::runs(&gateway, &["attach", "a"]);
+    person.types("by hand").await;
+    person.sees("by hand").await;
+    person.types("\r").await;
+    let call = gateway.model.next_call().await;
+    assert!(call.model().contains("haiku") && call.system().contains("Mend the roof"));
+}

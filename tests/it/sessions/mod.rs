@@ -5,7 +5,7 @@ mod disk;
 mod faults;
 mod forks;
 mod hibernation;
-mod pool;
+pub mod pool;
 pub mod processes;
 mod property;
 mod restarts;

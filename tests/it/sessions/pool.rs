@@ -6,7 +6,7 @@ use super::{printed, processes, shell};
 use crate::support::{Gateway, eventually};
 
 /// Waits until the pool has made this many, and gives the directories of all sessions, warm or not.
-async fn made(gateway: &Gateway, count: usize) -> Vec<String> {
+pub async fn made(gateway: &Gateway, count: usize) -> Vec<String> {
     eventually("the pool", async || (gateway.log().matches("a warm session is ready").count() >= count).then_some(()))
         .await;
     directories(gateway)
