@@ -5,12 +5,11 @@ use std::time::Instant;
 use futures::StreamExt;
 use serde_json::json;
 
-use crate::engines::Engine;
-use crate::figures::{Times, cpu, memory, rest};
-use crate::support::{Conversation, Gate, Gateway, PROVIDER_KEY, Reply, eventually};
+use crate::figures::{Times, cpu, memory, rest, target};
+use crate::support::{Conversation, Gate, Gateway, Model, PROVIDER_KEY, Reply};
 use crate::{bare, processes};
 
-const PIPES: &str = "[profiles.pipes]\ntransport = 'pipes'\n";
+pub const PIPES: &str = "[profiles.pipes]\ntransport = 'pipes'\n";
 
 /// One turn, to the last byte of its reply. The checks against OpenAI's specification are left out of its time.
 pub async fn turn(chat: &mut Conversation, times: &mut Times, text: &str) -> String {
@@ -19,37 +18,75 @@ pub async fn turn(chat: &mut Conversation, times: &mut Times, text: &str) -> Str
     reply.session()
 }
 
+/// The times of turns: whole, and until the model is called.
+#[derive(Default)]
+struct Split {
+    whole: Times,
+    until_call: Times,
+}
+
+impl Split {
+    async fn take<T>(&mut self, model: &Model, turn: impl Future<Output = T>) -> T {
+        let started = Instant::now();
+        let result = self.whole.take(turn).await;
+        self.until_call.add(model.last_call().arrived - started);
+        result
+    }
+
+    fn compare(&self, what: &str, bare: &Self) {
+        bare.whole.show(&format!("follow-up, bare {what}"));
+        bare.until_call.show("  until the model is called");
+        self.whole.compare(&format!("follow-up, gateway {what}"), &bare.whole);
+        self.until_call.compare("  until the model is called", &bare.until_call);
+        target("ms over the bare CLI", self.whole.over(&bare.whole), 5.0);
+    }
+}
+
 pub async fn follow_ups() {
     let gateway = Gateway::with(PIPES).await;
-    let (mut bare_pty, mut bare_pipes) = (bare::Pty::start(&gateway.model).await, bare::Pipes::start(&gateway.model));
+    let model = &gateway.model;
+    let (mut bare_pty, mut bare_pipes) = (bare::Pty::start(model).await, bare::Pipes::start(model));
     let (mut pty, mut pipes) = (gateway.conversation("claude-code"), gateway.conversation("pipes"));
-    let (mut times, mut session): ([Times; 4], _) = Default::default();
+    let (mut times, mut session, mut unused): ([Split; 4], _, Times) = Default::default();
     for round in 0..55 {
         if round == 5 {
             times = Default::default();
         }
         let text = format!("turn {round}");
-        times[0].take(bare_pty.turn(&text)).await;
+        times[0].take(model, bare_pty.turn(&text)).await;
         rest(250).await;
-        session = turn(&mut pty, &mut times[1], &text).await;
+        session = times[1].take(model, turn(&mut pty, &mut unused, &text)).await;
         rest(250).await;
-        times[2].take(bare_pipes.turn(&text)).await;
+        times[2].take(model, bare_pipes.turn(&text)).await;
         rest(150).await;
-        turn(&mut pipes, &mut times[3], &text).await;
+        times[3].take(model, turn(&mut pipes, &mut unused, &text)).await;
         rest(150).await;
     }
-    times[0].show("follow-up, bare in a PTY");
-    times[1].compare("follow-up, gateway in a PTY", &times[0]);
-    times[2].show("follow-up, bare on pipes");
-    times[3].compare("follow-up, gateway on pipes", &times[2]);
-    times[3].compare("  the same, against bare in a PTY", &times[0]);
+    times[1].compare("in a PTY", &times[0]);
+    times[3].compare("on pipes", &times[2]);
+    target("share of the bare CLI's in a PTY", times[3].whole.ratio(&times[0].whole), 0.4);
+
+    // With no pause, a turn also waits for what the CLI has left to do of the one before.
+    let mut rushed: [Times; 4] = Default::default();
+    for _ in 0..3 {
+        for (side, times) in rushed.iter_mut().enumerate() {
+            for _ in 0..10 {
+                match side {
+                    0 => times.take(bare_pty.turn("again")).await,
+                    1 => drop(turn(&mut pty, times, "again").await),
+                    2 => times.take(bare_pipes.turn("again")).await,
+                    _ => drop(turn(&mut pipes, times, "again").await),
+                }
+            }
+            rest(250).await;
+        }
+    }
+    rushed[1].compare("follow-up with no pause, gateway in a PTY", &rushed[0]);
+    rushed[3].compare("follow-up with no pause, gateway on pipes", &rushed[2]);
 
     let is_runner = |pid: &i32| std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().ends_with(b"runner\0");
     let runner: Vec<i32> = processes::inside(gateway.data_dir(), &session).into_iter().filter(is_runner).collect();
-    println!(
-        "a runner and its init, own memory: {:.1} MB",
-        runner.iter().map(|pid| memory(pid, "RssAnon")).sum::<f64>()
-    );
+    target("MB of a runner's and its init's own", runner.iter().map(|pid| memory(pid, "RssAnon")).sum(), 5.0);
     rest(1000).await;
     let used = || (cpu(gateway.pid()), runner.iter().map(cpu).sum::<std::time::Duration>());
     let before = used();
@@ -93,68 +130,9 @@ pub async fn tokens() {
         }
     }
     streams[0].2.show("token, straight from the model");
-    streams[1].2.compare("token, through the gateway and a PTY", &streams[0].2);
-    streams[2].2.compare("token, through the gateway and pipes", &streams[0].2);
-}
-
-pub async fn starts() {
-    let gateway = Gateway::with(&format!("{PIPES}warm = 1\n[profiles.warm]\nwarm = 1")).await;
-    let mut times: [Times; 6] = Default::default();
-    for round in 0..12 {
-        for (at, profile) in ["warm", "pipes"].into_iter().enumerate() {
-            pool_is_full(&gateway, 2 + 2 * round + at).await;
-            let mut chat = gateway.conversation(profile).system("Answer briefly.");
-            let session = turn(&mut chat, &mut times[1 + at], "hello").await;
-            gateway.act(&session, "stop").await;
-        }
-        pool_is_full(&gateway, 4 + 2 * round).await;
-        times[0].take(bare::once(&gateway.model)).await;
-        rest(200).await;
-        let [.., bare, cold, resumed] = &mut times;
-        cold_starts(&gateway, bare, cold, resumed).await;
-    }
-    times[0].show("one bare `claude -p`");
-    times[1].compare("first turn, warm, in a PTY", &times[0]);
-    times[2].compare("first turn, warm, on pipes", &times[0]);
-    times[3].show("start and first turn, bare in a PTY");
-    times[4].compare("first turn, cold, bubblewrap", &times[3]);
-    times[5].compare("resume from hibernation, bubblewrap", &times[3]);
-}
-
-async fn pool_is_full(gateway: &Gateway, started: usize) {
-    eventually("the pool", async || {
-        (gateway.log().matches("a warm session is ready").count() >= started).then_some(())
-    })
-    .await;
-    rest(500).await;
-}
-
-async fn cold_starts(gateway: &Gateway, bare: &mut Times, cold: &mut Times, resumed: &mut Times) {
-    let start_and_turn = async {
-        let mut cli = bare::Pty::start(&gateway.model).await;
-        cli.turn("hello").await;
-        cli
-    };
-    drop(bare.take(start_and_turn).await);
-    let mut chat = gateway.conversation("claude-code");
-    for times in [cold, resumed] {
-        rest(200).await;
-        let session = turn(&mut chat, times, "hello").await;
-        gateway.act(&session, "stop").await;
-    }
-}
-
-pub async fn containers() {
-    for engine in [Engine::Podman, Engine::Docker] {
-        let gateway = Gateway::with(&engine.toml()).await;
-        let [mut bare, mut cold, mut resumed, mut empty]: [Times; 4] = Default::default();
-        for _ in 0..7 {
-            let made = empty.take(gateway.post("/sessions", json!({"profile": "shell"}))).await.ok();
-            gateway.act(made["id"].as_str().unwrap(), "stop").await;
-            cold_starts(&gateway, &mut bare, &mut cold, &mut resumed).await;
-        }
-        empty.show(&format!("a container with no agent, {engine:?}"));
-        cold.compare(&format!("first turn, cold, {engine:?}"), &bare);
-        resumed.compare(&format!("resume from hibernation, {engine:?}"), &bare);
+    for (what, (.., times)) in ["a PTY", "pipes"].into_iter().zip(&streams[1..]) {
+        times.compare(&format!("token, through the gateway and {what}"), &streams[0].2);
+        target("median ms", times.median(), 1.0);
+        target("p99 ms", times.quantile(0.99), 5.0);
     }
 }

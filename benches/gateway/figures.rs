@@ -29,13 +29,21 @@ impl Times {
         self.quantile(0.5)
     }
 
+    /// How much longer its median is.
+    pub fn over(&self, baseline: &Self) -> f64 {
+        self.median() - baseline.median()
+    }
+
+    pub fn ratio(&self, baseline: &Self) -> f64 {
+        self.median() / baseline.median()
+    }
+
     pub fn show(&self, what: &str) {
         println!("{what:<44} {self}");
     }
 
     pub fn compare(&self, what: &str, baseline: &Self) {
-        let (own, base) = (self.median(), baseline.median());
-        println!("{what:<44} {self}  {:+8.2} ms  x{:.2}", own - base, own / base);
+        println!("{what:<44} {self}  {:+8.2} ms  x{:.2}", self.over(baseline), self.ratio(baseline));
     }
 }
 
@@ -43,6 +51,12 @@ impl fmt::Display for Times {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "median {:8.2} ms  p99 {:8.2} ms  n={:<4}", self.median(), self.quantile(0.99), self.0.len())
     }
+}
+
+/// Says whether a figure keeps to its limit. A miss is no failure: the machine may be busy.
+pub fn target(what: &str, figure: f64, limit: f64) {
+    let verdict = if figure <= limit { "holds" } else { "MISSED" };
+    println!("  target: {what} at most {limit}: {figure:.2}, {verdict}");
 }
 
 /// A size from `/proc/PID/status`, in MB.

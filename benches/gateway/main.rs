@@ -15,6 +15,7 @@ mod pressure;
 #[path = "../../tests/it/sessions/processes.rs"]
 mod processes;
 mod scale;
+mod starts;
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -36,8 +37,9 @@ fn main() {
     let parts = [
         ("turns", agent::follow_ups().boxed_local()),
         ("tokens", agent::tokens().boxed_local()),
-        ("starts", agent::starts().boxed_local()),
-        ("containers", agent::containers().boxed_local()),
+        ("starts", starts::starts().boxed_local()),
+        ("refills", starts::refills().boxed_local()),
+        ("containers", starts::containers().boxed_local()),
         ("history", scale::long_history().boxed_local()),
         ("crowd", scale::crowd().boxed_local()),
         ("stored", scale::stored_sessions().boxed_local()),

@@ -14,13 +14,15 @@ use crate::support::{Conversation, Gateway, Response, eventually};
 const MAX_RUNNING: usize = 16;
 
 async fn beside(gateway: &Gateway, bystander: &mut Conversation, what: &str, pressure: impl Future<Output = String>) {
+    let mut calm = Times::default();
+    for _ in 0..30 {
+        step(bystander, &mut calm).await;
+    }
     reset_peak(gateway.pid());
     let (over, mut times) = (Cell::new(false), Times::default());
     let go_on = async {
         while !over.get() {
-            turn(bystander, &mut times, "true").await;
-            bystander.messages.clear();
-            rest(20).await;
+            step(bystander, &mut times).await;
         }
     };
     let press = async {
@@ -34,7 +36,13 @@ async fn beside(gateway: &Gateway, bystander: &mut Conversation, what: &str, pre
         memory(gateway.pid(), "VmHWM"),
         memory(gateway.pid(), "VmRSS")
     );
-    times.show("  a bystander's turns meanwhile");
+    times.compare("  a bystander's turns meanwhile", &calm);
+}
+
+async fn step(bystander: &mut Conversation, times: &mut Times) {
+    turn(bystander, times, "true").await;
+    bystander.messages.clear();
+    rest(20).await;
 }
 
 fn tally(replies: &[Response]) -> String {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use sqlx::{ConnectOptions, sqlite::SqliteConnectOptions};
 
 use crate::agent::turn;
-use crate::figures::{Times, memory, rest};
+use crate::figures::{Times, memory, rest, target};
 use crate::support::Gateway;
 
 pub async fn long_history() {
@@ -31,11 +31,9 @@ pub async fn crowd() {
     const SESSIONS: usize = 200;
     const TURNS: usize = 10;
     let gateway = Gateway::with(&format!("[sessions]\nmax_running = {SESSIONS}")).await;
-    println!(
-        "the gateway, idle: {:.1} MB resident, {:.1} MB its own",
-        memory(gateway.pid(), "VmRSS"),
-        memory(gateway.pid(), "RssAnon")
-    );
+    rest(500).await;
+    println!("the gateway, idle: {:.1} MB of its own", memory(gateway.pid(), "RssAnon"));
+    target("MB resident, its program's pages included", memory(gateway.pid(), "VmRSS"), 25.0);
     let mut chats = Vec::new();
     let mut at_one = 0.0;
     for number in 0..SESSIONS {
@@ -47,10 +45,8 @@ pub async fn crowd() {
         }
     }
     rest(500).await;
-    println!(
-        "each live session adds {:.0} KB",
-        (memory(gateway.pid(), "RssAnon") - at_one) * 1000.0 / (SESSIONS - 1) as f64
-    );
+    let each = (memory(gateway.pid(), "RssAnon") - at_one) * 1000.0 / (SESSIONS - 1) as f64;
+    target("KB for each live session", each, 100.0);
 
     let started = Instant::now();
     let talk = chats.iter_mut().enumerate().map(async |(number, chat)| {
@@ -106,6 +102,10 @@ pub async fn stored_sessions() {
     for (at, what) in ["start", "a routed turn", "a page of the list"].into_iter().enumerate() {
         gateways[0].2[at].show(&format!("{what}, 100 stored"));
         gateways[1].2[at].compare(&format!("{what}, 100,000 stored"), &gateways[0].2[at]);
+        match at {
+            0 => target("ms", gateways[1].2[at].median(), 1000.0),
+            _ => target("ratio", gateways[1].2[at].ratio(&gateways[0].2[at]), 2.0),
+        }
     }
     // Dropping a gateway stops each session that it lists, so the made-up ones go first.
     for (mut gateway, ..) in gateways {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::http::HeaderMap;
 use serde_json::{Value, json};
@@ -13,6 +14,8 @@ use crate::support::within;
 pub struct Call {
     pub headers: HeaderMap,
     pub body: Arc<Value>,
+    #[allow(dead_code, reason = "the benchmarks read it")]
+    pub arrived: Instant,
     pub(super) ended: CancellationToken,
 }
 
@@ -25,7 +28,7 @@ pub struct ToolResult {
 
 impl Call {
     pub(super) fn new(headers: HeaderMap, body: Value) -> Self {
-        Self { headers, body: Arc::new(body), ended: CancellationToken::new() }
+        Self { headers, body: Arc::new(body), arrived: Instant::now(), ended: CancellationToken::new() }
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
