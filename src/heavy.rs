@@ -12,7 +12,7 @@ use axum::response::Response;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 /// Up to this size, work takes about a millisecond.
-pub const LIGHT_BYTES: usize = 1 << 20;
+const LIGHT_BYTES: usize = 1 << 20;
 
 /// Runs `work` on data of this size. If that is large, the thread's other tasks move to another whenever it computes.
 pub async fn sized<T>(bytes: usize, work: impl Future<Output = T>) -> T {
@@ -28,6 +28,19 @@ pub async fn sized<T>(bytes: usize, work: impl Future<Output = T>) -> T {
 /// For work whose size is not known beforehand.
 pub async fn apart<T>(work: impl Future<Output = T>) -> T {
     sized(usize::MAX, work).await
+}
+
+/// Gives what is free now back to the system, and each large buffer from now on. glibc would learn from the first ones
+/// to keep up to 64 MiB for each thread.
+#[allow(unsafe_code)]
+pub fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these touch only the allocator's own state, under its locks.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LIGHT_BYTES as i32);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, LIGHT_BYTES as i32);
+        libc::malloc_trim(0);
+    }
 }
 
 /// The middleware for routes that read a whole body.

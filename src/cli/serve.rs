@@ -53,6 +53,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let state = open(config, &data_dir, address).await?;
     let closing = state.closing.clone();
     let server = tokio::spawn(api::serve(listener, api::router(state.clone()), closing.clone()));
+    crate::heavy::return_freed_memory();
     let address_file = data_dir.join(ADDRESS_FILE);
     let written = std::fs::write(&address_file, format!("http://{address}\n"));
     written.unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", address_file.display()));
@@ -76,6 +77,7 @@ async fn open(config: Arc<Config>, data_dir: &Path, address: SocketAddr) -> anyh
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
 
     let store = Store::open(data_dir).await?;
+    store.sweep().await.unwrap_or_else(|failure| tracing::warn!("cannot remove unused pieces: {failure}"));
     crate::mcp::sweep(data_dir, &store).await;
     let admin_key = admin_key(data_dir)?;
     let (keys, signer) = (Keys::load(store.clone(), &admin_key).await?, Signer::open(data_dir, &admin_key)?);

@@ -4,6 +4,7 @@ use futures::TryStreamExt;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{FromRow, Row};
 
+use super::pieces::whole;
 use super::{Result, Store};
 use crate::id::{SessionId, TurnId};
 use crate::turn::Event;
@@ -23,20 +24,24 @@ pub struct EventRecord {
     pub event: Event,
 }
 
+macro_rules! select_page {
+    ($owner:literal) => {
+        concat!(
+            "SELECT e.number, e.turn_id, e.created_at, t.number AS turn, ",
+            whole!("e.event"),
+            " AS event FROM events e LEFT JOIN turns t ON t.id = e.turn_id WHERE ",
+            $owner,
+            " = $1 AND e.number > $2 ORDER BY e.number LIMIT 256"
+        )
+    };
+}
+
 impl Store {
     /// The next page of a session's events, or of one turn's; empty if there are no more.
     pub async fn events(&self, session: &SessionId, turn: Option<&TurnId>, after: i64) -> Result<Vec<EventRecord>> {
         let query = match turn {
-            None => sqlx::query(
-                "SELECT e.*, t.number AS turn FROM events e LEFT JOIN turns t ON t.id = e.turn_id
-                 WHERE e.session_id = $1 AND e.number > $2 ORDER BY e.number LIMIT 256",
-            )
-            .bind(session),
-            Some(turn) => sqlx::query(
-                "SELECT e.*, t.number AS turn FROM events e JOIN turns t ON t.id = e.turn_id
-                 WHERE e.turn_id = $1 AND e.number > $2 ORDER BY e.number LIMIT 256",
-            )
-            .bind(turn),
+            None => sqlx::query(select_page!("e.session_id")).bind(session),
+            Some(turn) => sqlx::query(select_page!("e.turn_id")).bind(turn),
         };
         let mut rows = query.bind(after).fetch(&self.readers);
         let (mut page, mut bytes) = (Vec::new(), 0);

@@ -1,8 +1,10 @@
 //! SQLite, and the only SQL.
 
+mod batch;
 mod change;
 mod events;
 mod keys;
+mod pieces;
 mod routing;
 mod sessions;
 mod turns;
@@ -29,7 +31,7 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub struct Store {
     writer: SqlitePool,
     readers: SqlitePool,
-    /// One more connection, which a large change holds from before its write until it is folded into the database.
+    /// One more connection, which folds the log into the database while a large value is written.
     folder: SqlitePool,
 }
 

@@ -211,8 +211,14 @@ impl Store {
     }
 
     pub async fn delete_session(&self, id: &SessionId) -> Result<()> {
+        let wholes = self.wholes(Some(id)).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(id).execute(&self.writer).await?;
-        sqlx::query("PRAGMA incremental_vacuum(4096)").execute(&self.writer).await?;
+        self.discard(wholes).await?;
+        // Up to 16 MiB go back to the file system, in steps between which others can write.
+        let free: i64 = sqlx::query_scalar("PRAGMA freelist_count").fetch_one(&self.writer).await?;
+        for _ in (0..free.min(4096)).step_by(128) {
+            sqlx::query("PRAGMA incremental_vacuum(128)").execute(&self.writer).await?;
+        }
         Ok(())
     }
 

@@ -4,6 +4,8 @@ use serde_json::Value;
 use sqlx::FromRow;
 use sqlx::types::Json;
 
+use super::batch::Batch;
+use super::pieces::{Wholes, whole};
 use super::{Result, Store, blob};
 use crate::conversation::{Digest, Scope, Trace};
 use crate::id::{SessionId, TurnId};
@@ -89,7 +91,11 @@ impl Turn {
 macro_rules! select_records {
     ($rest:literal) => {
         concat!(
-            "SELECT t.*, t.created_at / 1000 AS created_s, i.messages, i.envelope
+            "SELECT t.*, t.created_at / 1000 AS created_s, ",
+            whole!("i.messages"),
+            " AS messages, ",
+            whole!("i.envelope"),
+            " AS envelope
              FROM turns t JOIN turn_inputs i ON i.turn_id = t.id ",
             $rest
         )
@@ -104,7 +110,7 @@ impl Store {
     /// A turn, if it has an envelope.
     pub async fn enveloped_turn(&self, id: &TurnId) -> Result<Option<Turn>> {
         let sql =
-            "SELECT t.* FROM turns t JOIN turn_inputs i ON i.turn_id = t.id WHERE t.id = $1 AND envelope IS NOT NULL";
+            "SELECT t.* FROM turns t JOIN turn_inputs i ON i.turn_id = t.id WHERE t.id = $1 AND i.envelope IS NOT NULL";
         Ok(sqlx::query_as(sql).bind(id).fetch_optional(&self.readers).await?)
     }
 
@@ -139,7 +145,7 @@ impl Store {
     }
 
     pub async fn messages(&self, id: &TurnId) -> Result<Vec<Message>> {
-        let query = sqlx::query_scalar("SELECT messages FROM turn_inputs WHERE turn_id = $1");
+        let query = sqlx::query_scalar(concat!("SELECT ", whole!("messages"), " FROM turn_inputs WHERE turn_id = $1"));
         let messages: Option<Json<Vec<Message>>> = query.bind(id).fetch_optional(&self.readers).await?;
         Ok(messages.unwrap_or_default().0)
     }
@@ -169,7 +175,11 @@ impl Store {
     }
 
     pub async fn drop_envelope(&self, id: &TurnId) -> Result<()> {
-        sqlx::query("UPDATE turn_inputs SET envelope = NULL WHERE turn_id = $1").bind(id).execute(&self.writer).await?;
-        Ok(())
+        let name = sqlx::query_scalar("SELECT envelope FROM turn_inputs WHERE turn_id = $1 AND envelope GLOB '@*'");
+        let (wholes, mut batch) = (Wholes::named(name.bind(id).fetch_optional(&self.readers).await?), Batch::default());
+        batch.add("UPDATE turn_inputs SET envelope = NULL WHERE turn_id = ?").bind(id);
+        wholes.assign(&mut batch, None);
+        batch.commit(&self.writer).await?;
+        self.discard(wholes).await
     }
 }

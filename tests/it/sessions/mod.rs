@@ -5,6 +5,7 @@ mod disk;
 mod faults;
 mod forks;
 mod hibernation;
+mod large;
 pub mod pool;
 pub mod processes;
 mod property;

@@ -51,6 +51,9 @@ async fn make(archive: &str) {
     let mut gateway = Gateway::start().await;
     let key = gateway.new_key("team").await;
     let (shell, _) = shell(&key, "echo kept > f; echo é").await;
+    // A history that is stored in pieces. The shell keeps no copy of it.
+    let mut large = gateway.conversation("shell");
+    large.add("user", "é".repeat(1100 << 10)).add("assistant", "noted").say("true").await;
     gateway.model.push([Reply::bash("echo tool-$((40 + 2)) | tee f"), Reply::says("Made.")]);
     let mut chat = gateway.conversation("claude-code").field("user", json!("u"));
     chat.say("one").await;
@@ -105,7 +108,8 @@ async fn open(archive: &Path) {
     let next =
         gateway.post("/v1/responses", json!({"model": "shell", "input": "cat f", "previous_response_id": id})).await;
     assert!(next.ok().body().contains("stored"));
-    assert_eq!(gateway.sessions().await.len(), 4, "every history found its own session");
+    let sessions = clients["everything"].as_array().unwrap().len();
+    assert_eq!(gateway.sessions().await.len(), sessions, "every history found its own session");
 }
 
 #[tokio::test]
