@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::errors::Error;
-use bollard::query_parameters::{KillContainerOptions, LogsOptions, RemoveContainerOptions};
+use bollard::models::ContainerWaitResponse;
+use bollard::query_parameters::{AttachContainerOptions, KillContainerOptions, LogsOptions, RemoveContainerOptions};
 use futures::StreamExt;
 
 use super::engine::{Engine, found};
@@ -15,6 +16,8 @@ use crate::sandbox::handle::{Process, Signal};
 
 /// A container outlives a restart of Podman's service, so an engine that stops answering gets this many seconds.
 const RETRIES: u32 = 30;
+/// Bounds what a sandbox that floods its output costs the gateway.
+const READ_PAUSE: Duration = Duration::from_millis(5);
 const KILLED: i64 = 128 + 9;
 
 pub struct Container {
@@ -26,6 +29,25 @@ pub struct Container {
 impl Container {
     pub fn new(engine: &Engine, id: String) -> Self {
         Self { engine: engine.clone(), id, killed: false.into() }
+    }
+
+    /// None if that cannot be told just now.
+    async fn next_end(&self) -> Option<Result<ContainerWaitResponse, Error>> {
+        let client = &self.engine.client;
+        let mut end = client.wait_container(&self.id, None);
+        if !self.engine.podman {
+            return end.next().await;
+        }
+        // Podman 4 serves a wait by asking itself without a pause, which takes a core. An attachment costs nothing.
+        let options = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
+        if self.engine.inspect(&self.id).await.ok()??.state.running
+            && let Ok(mut attached) = client.attach_container(&self.id, Some(options)).await
+        {
+            while let Some(Ok(_)) = attached.output.next().await {
+                tokio::time::sleep(READ_PAUSE).await;
+            }
+        }
+        tokio::time::timeout(Duration::from_secs(1), end.next()).await.ok()?
     }
 
     async fn exit(&self, Inspected { state, host_config, .. }: Inspected) -> Exit {
@@ -59,7 +81,7 @@ impl Process for Container {
     async fn wait(&self) -> Exit {
         let mut failures = 0;
         loop {
-            let status = match self.engine.client.wait_container(&self.id, None).next().await {
+            let status = match self.next_end().await {
                 Some(Ok(ended)) => Some(ended.status_code),
                 Some(Err(Error::DockerContainerWaitError { code, .. })) => Some(code),
                 _ => None,
