@@ -133,6 +133,8 @@ async fn drive(
 ) {
     let mut config = yamux::Config::default();
     config.set_max_num_streams(MAX_STREAMS).set_max_connection_receive_window(Some(MAX_STREAMS * 256 * 1024));
+    // A model call then fits one frame.
+    config.set_split_send_size(128 << 10);
     let mode = match side {
         Side::Gateway => yamux::Mode::Server,
         Side::Runner => yamux::Mode::Client,

@@ -62,6 +62,9 @@ pub struct Agent {
     /// Whether the sandbox's programs are pointed at the gateway's proxy.
     #[serde(default)]
     pub proxy: bool,
+    /// Whether that proxy refuses every host.
+    #[serde(default)]
+    pub offline: bool,
 }
 
 impl Agent {
@@ -80,6 +83,7 @@ impl Agent {
             settings: Settings::default(),
             mcp: Servers::default(),
             proxy: false,
+            offline: false,
         }
     }
 }

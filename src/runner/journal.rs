@@ -47,6 +47,11 @@ impl Journal {
         let _ = self.kept.subscribe().wait_for(|kept| kept.bytes < MAX_BYTES).await;
     }
 
+    /// Waits until the gateway has stored every entry.
+    pub async fn stored(&self) {
+        let _ = self.kept.subscribe().wait_for(|kept| kept.lines.is_empty()).await;
+    }
+
     /// Adds an entry, full or not: whoever can wait awaits [`Self::room`] first. Gives its number.
     pub fn push(&self, event: Event) -> u64 {
         let mut number = 0;

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
 use crate::access::Caller;
-use crate::config::Profile;
+use crate::config::{Network, Profile};
 use crate::egress::{ModelProxy, NetworkProxy, Recorder, system_resolver};
 use crate::failure::Failure;
 use crate::id::TurnId;
@@ -113,6 +113,7 @@ impl Tether {
             settings: Settings::default(),
             mcp: if self.session.own_tools { self.profile.servers() } else { Default::default() },
             proxy: true,
+            offline: matches!(self.profile.network, Network::None),
         };
         self.stop.run_until_cancelled(self.keep_linked(&**sandbox, &agent, last_link)).await.transpose()
     }

@@ -1,7 +1,7 @@
 //! A turn's result is given ahead of Claude Code's own end of it.
 
 use moorage::link::{Order, Receipt, Transport};
-use moorage::turn::Message;
+use moorage::turn::{Event, Message};
 
 use super::rig::Rig;
 use crate::support::Reply;
@@ -56,14 +56,19 @@ async fn a_cli_that_dies_after_the_result_gets_the_history() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stop_hook_still_makes_the_turn_go_on() {
-    let mut rig = Rig::claude().await;
-    rig.sh(&format!("mkdir -p /home/agent/.claude; echo '{STOP_HOOK}' > /home/agent/.claude/settings.json")).await;
-    rig.model.push([Reply::says("Done."), Reply::says("Really done.")]);
-    assert_eq!(rig.say("work").await.ok(), "Done.\n\nReally done.");
+    let plugin = r#"mkdir -p skills/p/.claude-plugin skills/p/hooks; cd skills/p
+        echo '{"name": "p"}' > .claude-plugin/plugin.json"#;
+    for (before, file) in [("true", "settings.json"), (plugin, "hooks/hooks.json")] {
+        let mut rig = Rig::claude().await;
+        rig.sh(&format!("mkdir -p /home/agent/.claude; cd /home/agent/.claude; {before}; echo '{STOP_HOOK}' > {file}"))
+            .await;
+        rig.model.push([Reply::says("Done."), Reply::says("Really done.")]);
+        assert_eq!(rig.say("work").await.ok(), "Done.\n\nReally done.");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_cli_that_goes_on_after_the_result_does_not_reach_the_model_and_is_waited_for_from_then_on() {
+async fn a_cli_that_goes_on_after_the_result_is_stopped_and_then_always_waited_for() {
     let hooked = format!(
         "set -- \"$@\" --settings '{}'",
         STOP_HOOK.replacen('{', r#"{"skipDangerousModePermissionPrompt": true, "#, 1)
@@ -72,8 +77,9 @@ async fn a_cli_that_goes_on_after_the_result_does_not_reach_the_model_and_is_wai
     assert_eq!(rig.say("one").await.ok(), "You said: one");
     assert_eq!(rig.offer(&rig.order(vec![Message::user("two")])).await, Receipt::NeedsHistory);
     assert_eq!(rig.model.calls().len(), 1);
+    rig.until(|event| matches!(event, Event::System { subtype, .. } if subtype == "turn_cut")).await;
 
-    rig.sh("rm /tmp/once").await;
+    rig.hibernate().await;
     rig.model.push([Reply::says("Done."), Reply::says("Really done.")]);
     let order = Order { history: Some(Vec::new()), ..rig.order(vec![Message::user("two")]) };
     assert_eq!(rig.run(order).await.ok(), "Done.\n\nReally done.");

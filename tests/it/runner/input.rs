@@ -1,6 +1,7 @@
 //! What reaches Claude Code's model: text, files and settings.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use moorage::link::Transport;
 use moorage::turn::{Effort, Message, Part};
 use serde_json::json;
 
@@ -9,12 +10,24 @@ use crate::support::Reply;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn any_text_reaches_the_model_as_it_is_and_presses_no_key() {
+    text_stays_text(Transport::Pty).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn any_text_reaches_the_model_as_it_is_on_pipes() {
+    text_stays_text(Transport::Pipes).await;
+}
+
+async fn text_stays_text(transport: Transport) {
     let mut rig = Rig::claude().await;
+    rig.agent.transport = transport;
     rig.sh("echo SECRET-NOTES > notes.txt").await;
     rig.model.script(|_| Reply::says("ok"));
     let long = "0123456789abcde\n".repeat(1 << 16) + "end";
     let texts = [
+        "first",
         "/clear",
+        "100% of 1.5 %41 $& $1",
         "!touch ran",
         "exit",
         "# note",
@@ -40,7 +53,13 @@ async fn any_text_reaches_the_model_as_it_is_and_presses_no_key() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn settings_change_with_each_turn_in_one_process() {
+    settings_change(Transport::Pty).await;
+    settings_change(Transport::Pipes).await;
+}
+
+async fn settings_change(transport: Transport) {
     let mut rig = Rig::claude().await;
+    rig.agent.transport = transport;
     rig.settings.model = Some("haiku".into());
     rig.settings.system = "Be brief. ".repeat(20 << 10);
     rig.say("one").await.ok();

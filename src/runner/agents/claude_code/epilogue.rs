@@ -4,16 +4,22 @@
 //! waiting, unless something could send the model back to work.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::exchange::Caller;
 use super::launch::{Process, config_dir};
+use super::message::Answer;
 use super::server::{Report, Signal};
+use crate::link::place;
+use crate::runner::agents::{piped, state_dir};
 use crate::runner::journal::Journal;
 use crate::turn::Event;
 
 /// An order that comes meanwhile waits, and so does the sandbox's end.
 const LIMIT: Duration = Duration::from_secs(5);
+/// On a machine with few cores, the CLI would take the one that the gateway needs to store the result and send it.
+const HEAD_START: Duration = Duration::from_millis(3);
 /// Where an image keeps the settings that no user can override.
 const MANAGED: &str = "/etc/claude-code";
 
@@ -21,8 +27,23 @@ const MANAGED: &str = "/etc/claude-code";
 pub struct Epilogue {
     /// Whether this sandbox has shown any sign of a Stop hook. A process keeps one even if its file goes.
     may_go_on: bool,
-    /// Whether the CLI is still in a turn whose result has been given.
-    pub is_pending: bool,
+    /// The end of a turn whose result is given first.
+    pub pending: Option<LastWord>,
+}
+
+/// A plain answer with which the model has ended the turn, until the CLI is given it.
+pub struct LastWord(Option<(Caller, Answer)>);
+
+impl LastWord {
+    pub fn new(caller: Caller, answer: Answer) -> Self {
+        Self(Some((caller, answer)))
+    }
+
+    pub fn speak(&mut self) {
+        if let Some((caller, answer)) = self.0.take() {
+            caller.finish(answer.to_events());
+        }
+    }
 }
 
 impl Epilogue {
@@ -32,18 +53,39 @@ impl Epilogue {
 
     /// Whether the CLI can be expected to take the model's last message as the end.
     pub fn is_silent(&mut self) -> bool {
-        let settings = fs::read_to_string(config_dir().join("settings.json")).unwrap_or_default();
-        self.may_go_on |= Path::new(MANAGED).exists()
-            || ["\"hooks\"", "\"enabledPlugins\"", "\"agent\""].iter().any(|key| settings.contains(key));
+        self.may_go_on = self.may_go_on || may_have_hooks();
         !self.may_go_on
     }
 
-    /// Waits for the turn's end and gives its last row. None if the CLI did anything but end it.
-    pub async fn await_end(&mut self, process: &mut Process, journal: &Journal) -> Option<String> {
+    /// Has the CLI end its turn, and gives the turn's last row. None if it did anything else.
+    pub async fn play(&mut self, mut last_word: LastWord, process: &mut Process, journal: &Journal) -> Option<String> {
+        let _ = tokio::time::timeout(HEAD_START, journal.stored()).await;
+        last_word.speak();
         let row = tokio::time::timeout(LIMIT, last_row(process, journal)).await.ok().flatten();
-        self.may_go_on |= row.is_none();
+        if row.is_none() {
+            self.may_go_on = true;
+            let text = "Claude Code did not end its turn at the model's answer, and was stopped. The next turn starts \
+                        from the stored ones.";
+            journal.push(Event::System { subtype: "turn_cut".into(), text: text.into() });
+        }
         row
     }
+}
+
+/// Exists once the CLI has been seen to go on, for whatever reason.
+fn went_on_flag() -> PathBuf {
+    state_dir().join("went-on")
+}
+
+fn may_have_hooks() -> bool {
+    let settings = fs::read_to_string(config_dir().join("settings.json")).unwrap_or_default();
+    // A plugin among the skills needs no setting.
+    let skills =
+        [config_dir(), Path::new(place::WORKSPACE).join(".claude")].map(|dir| fs::read_dir(dir.join("skills")));
+    ["\"hooks\"", "\"enabledPlugins\"", "\"agent\""].iter().any(|key| settings.contains(key))
+        || skills.into_iter().flatten().flatten().flatten().any(|skill| skill.path().join(".claude-plugin").exists())
+        || Path::new(MANAGED).exists()
+        || went_on_flag().exists()
 }
 
 async fn last_row(process: &mut Process, journal: &Journal) -> Option<String> {
@@ -57,6 +99,11 @@ async fn last_row(process: &mut Process, journal: &Journal) -> Option<String> {
             Signal::Report(Report::Complete { row, error: None }) => return row,
             Signal::Report(Report::System(notice)) => notice.into(),
             Signal::Used(usage) => Event::Usage(usage),
+            Signal::Aside => continue,
+            Signal::Cue(_) | Signal::Call(..) => {
+                let _ = piped::write(&went_on_flag(), "");
+                return None;
+            }
             _ => return None,
         });
         journal.room().await;

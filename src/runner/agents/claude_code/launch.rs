@@ -11,7 +11,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
-use super::server::{self, Signal};
+use super::server::{self, Cue, Signal};
 use super::transcript::Transcript;
 use crate::failure::{Code, Failure};
 use crate::link::{Agent, Transport, place};
@@ -33,6 +33,7 @@ const UNFIT_TOOLS: &str =
     "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
 /// The CLI's own mods that only decorate its screen.
 const ORNAMENTS: &[&str] = &["diff", "example-prompts", "promos", "terminal-progress", "tips", "title-mark", "verbs"];
+const MAX_INLINE_BYTES: usize = 2 << 10;
 const START_LIMIT: Duration = Duration::from_secs(120);
 /// A CLI that takes a paste does so within some tens of milliseconds.
 const PASTE_LIMIT: Duration = Duration::from_secs(20);
@@ -99,6 +100,8 @@ pub struct Process {
     /// Whether it was started with a model other than its default.
     pub has_model: bool,
     pub stage: Stage,
+    /// Whether its mod has asked for a cue.
+    pub has_asked: bool,
     /// Its standard input, if that is not the terminal.
     pipe: Option<pipe::Sender>,
     _port: Loopback,
@@ -149,14 +152,25 @@ impl Process {
             client_tools,
             has_model: settings.model.is_some(),
             stage: Stage::Started,
+            has_asked: false,
             pipe,
             _port: port,
         })
     }
 
-    pub async fn submit(&mut self, placeholder: &str) {
-        let message = json!({"type": "user", "message": {"role": "user", "content": placeholder}});
-        self.send(&format!("\x1b[200~{placeholder}\x1b[201~\r"), message).await;
+    /// Starts a turn. True if the cue went with the placeholder, which saves the mod 2 ms of asking for it. It goes as
+    /// hex, in which the CLI can find no command or mention, and only to a mod that is known to run.
+    pub async fn submit(&mut self, placeholder: &str, cue: &Cue) -> bool {
+        let is_short = cue.text.as_ref().is_some_and(|text| text.len() <= MAX_INLINE_BYTES);
+        let is_inline = is_short && self.pipe.is_some() && self.has_asked;
+        let mut text = placeholder.to_owned();
+        if is_inline {
+            text.push('.');
+            text.extend(json!(cue).to_string().bytes().map(|byte| format!("{byte:02x}")));
+        }
+        let message = json!({"type": "user", "message": {"role": "user", "content": text}});
+        self.send(&format!("\x1b[200~{text}\x1b[201~\r"), message).await;
+        is_inline
     }
 
     /// Interrupts the turn.
@@ -204,6 +218,8 @@ fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript
         .env_clear()
         .envs(std::env::vars_os().filter(|(name, _)| !is_for_cli(&name.to_string_lossy())))
         .envs(environment())
+        // Reading the system's certificates takes 40 ms of the start.
+        .envs(agent.offline.then_some(("CLAUDE_CODE_CERT_STORE", "bundled")))
         .envs(&agent.env)
         .envs(VARIABLES.iter().copied())
         .env("ANTHROPIC_BASE_URL", url)

@@ -156,16 +156,15 @@ impl Driver for ClaudeCode {
     }
 
     async fn finish(&mut self, mark: Option<Mark>) -> Option<Mark> {
-        let (true, Some(process)) = (std::mem::take(&mut self.epilogue.is_pending), &mut self.process) else {
+        let (Some(last_word), Some(process)) = (self.epilogue.pending.take(), &mut self.process) else {
             return mark;
         };
-        match (self.epilogue.await_end(process, &self.berth.journal).await, &mut self.place) {
+        match (self.epilogue.play(last_word, process, &self.berth.journal).await, &mut self.place) {
             (Some(row), Some(place)) => {
                 place.row = Some(row);
                 mark.and(place.mark())
             }
             _ => {
-                tracing::warn!("Claude Code did not end a turn at its answer; the next is restored from its history");
                 (self.process, self.place) = (None, None);
                 None
             }

@@ -37,7 +37,8 @@ export function register(on) {
   on("prompt.submit", async ($, e, next) => {
     // Anything else would start a turn that nobody ordered or records.
     if (!e.text.startsWith(PLACEHOLDER)) return e.turnId ? next(e) : { drop: "Turns come through the gateway." };
-    cue = await ask($);
+    const [, hex] = e.text.split(".");
+    cue = hex ? JSON.parse(decodeURIComponent(hex.replace(/../g, "%$&"))) : await ask($);
     connected ||= await connect($);
     return next({ ...e, text: cue.text });
   });

@@ -33,7 +33,9 @@ const PERMIT_POLL: Duration = Duration::from_secs(240);
 pub enum Signal {
     /// A model call of the main conversation.
     Call(Box<ModelCall>, Caller),
-    /// Another model call has ended: a subagent's, or a compaction.
+    /// Another model call has begun: a subagent's, or a compaction.
+    Aside,
+    /// Such a call has ended.
     Used(Usage),
     Cue(oneshot::Sender<Cue>),
     Report(Report),
@@ -42,7 +44,7 @@ pub enum Signal {
 }
 
 /// What the mod is to put into the turn.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Cue {
     pub text: Option<String>,
     pub model: Option<String>,
@@ -124,6 +126,7 @@ async fn model(
     if is_main {
         let _ = server.signals.send(Signal::Call(Box::new(call), caller)).await;
     } else {
+        let _ = server.signals.try_send(Signal::Aside);
         tokio::spawn(async move {
             if let Some(usage) = exchange::aside(&server.uplink, call, caller).await {
                 let _ = server.signals.send(Signal::Used(usage)).await;

@@ -86,10 +86,14 @@ impl Transcript {
 
     /// Waits for the file, once. If it goes later, the process still has its context, and a new one gets the history.
     pub async fn appears(&mut self) {
-        while !self.appeared && !self.exists() {
+        while !self.has_appeared() {
             tokio::time::sleep(POLL).await;
         }
-        self.appeared = true;
+    }
+
+    pub fn has_appeared(&mut self) -> bool {
+        self.appeared = self.appeared || self.exists();
+        self.appeared
     }
 
     /// Reads on until `row` has been written.

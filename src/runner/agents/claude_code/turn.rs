@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use tokio::time::{sleep, timeout};
 
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, LastWord};
 use super::exchange::{self, Caller};
 use super::launch::{self, PLACEHOLDER, Process, Stage};
 use super::message::{Answer, Block};
@@ -42,8 +42,7 @@ struct Turn<'a> {
     /// The last message's calls of the client's tools, and whether it had own calls beside them.
     calls: Vec<ToolCall>,
     mixed: bool,
-    /// Whether the last message was a plain answer, with which the model itself ended the turn.
-    answered: bool,
+    last_word: Option<LastWord>,
     /// How the last model call ended. The CLI gets the chance to mend a refused one, as by compacting.
     last: Result<StopReason, Failure>,
 }
@@ -58,16 +57,20 @@ pub async fn run(
     settings: &Settings,
     reply: &mut Reply,
 ) -> Result<(End, Option<Place>), Failure> {
-    let (mut prompt, mut placeholder) = (None, None);
+    let model = settings.model.clone().or_else(|| process.has_model.then(|| DEFAULT_MODEL.to_owned()));
+    let (effort, rehearsal) = (settings.effort.map(level), process.stage == Stage::Rehearsing);
+    let (mut cue, mut placeholder) = (Cue { text: None, model, effort, rehearsal }, None);
     if open.is_empty() {
         while let Ok(signal) = process.signals.try_recv() {
             if matches!(signal, Signal::Report(Report::Dialog)) {
                 return Err(launch::in_dialog(berth));
             }
         }
-        prompt = Some(parts::prompt(input).map_err(unwritable)?);
+        cue.text = Some(parts::prompt(input).map_err(unwritable)?);
         let text = placeholder.insert(format!("{PLACEHOLDER}{}", uuid::Uuid::new_v4().simple()));
-        process.submit(text).await;
+        if process.submit(text, &cue).await {
+            cue.text = None;
+        }
     } else {
         for (id, text, is_error) in parts::results(open, input).map_err(unwritable)? {
             process.client_tools.answer(id, text, is_error);
@@ -76,20 +79,26 @@ pub async fn run(
     let halt = reply.halt();
     let (running, calls) = Default::default();
     let last = Ok(StopReason::EndTurn);
-    let mut turn = Turn { berth, settings, reply, placeholder, running, calls, mixed: false, answered: false, last };
+    let mut turn = Turn { berth, settings, reply, placeholder, running, calls, mixed: false, last_word: None, last };
     let died = async |process: &Process| {
         berth.screen.failure(&format!("Claude Code ended in the turn: {}.", process.terminal.exited().await.reason))
     };
-    let (mut in_tool, mut escaped, mut is_early) = (false, false, false);
-    let patience = process.patience();
+    let (mut in_tool, mut escaped, mut pending) = (false, false, None);
+    let (patience, mut is_taken) = (process.patience(), !open.is_empty());
     let row = loop {
         if !turn.calls.is_empty() && turn.running.is_empty() && !escaped {
             break turn.calls.last().filter(|_| !turn.mixed).map(|call| call.id.clone());
         }
-        // A reply that is held may come back at once for correction. After a tool the CLI may have more to ask.
-        if turn.answered && !turn.reply.is_held() && !turn.reply.acted && !escaped && epilogue.is_silent() {
-            is_early = true;
-            break None;
+        if let Some(mut last_word) = turn.last_word.take() {
+            // A reply that is held may come back at once for correction. After a tool the CLI may have more to ask.
+            let is_end = !turn.reply.is_held() && !turn.reply.acted && epilogue.is_silent();
+            if !(is_end && process.transcript.has_appeared()) {
+                last_word.speak();
+            }
+            if is_end {
+                pending = Some(last_word);
+                break None;
+            }
         }
         let signal = tokio::select! {
             biased;
@@ -101,15 +110,16 @@ pub async fn run(
                 process.escape().await;
                 continue;
             }
-            () = sleep(patience), if prompt.is_some() => {
+            () = sleep(patience), if !is_taken => {
                 return Err(berth.screen.failure("Claude Code did not take the prompt."));
             }
         };
+        is_taken |= cue.text.is_none() || matches!(signal, Signal::Cue(_));
         match signal {
-            Signal::Cue(cue) => {
-                let model = settings.model.clone().or_else(|| process.has_model.then(|| DEFAULT_MODEL.to_owned()));
-                let (effort, rehearsal) = (settings.effort.map(level), process.stage == Stage::Rehearsing);
-                let _ = cue.send(Cue { text: prompt.take(), model, effort, rehearsal });
+            Signal::Aside => {}
+            Signal::Cue(asker) => {
+                process.has_asked = true;
+                let _ = asker.send(Cue { text: cue.text.take(), ..cue.clone() });
             }
             Signal::Call(call, caller) => tokio::select! {
                 relayed = turn.relay(*call, caller) => {
@@ -156,7 +166,7 @@ pub async fn run(
                        the profile's `env`.";
         return Err(Failure::new(Code::TranscriptMissing, message));
     }
-    epilogue.is_pending = is_early;
+    epilogue.pending = pending;
     let open = turn.calls.iter().map(|call| call.id.clone()).collect();
     Ok((End { calls: turn.calls, ..End::new(reason) }, Some(Place { session, row, open })))
 }
@@ -176,17 +186,15 @@ impl Turn<'_> {
             request.force(self.settings, &client_names).then(|| ModelCall { body: request.to_bytes(), ..call.clone() });
 
         self.running.clear();
-        self.answered = false;
         self.reply.next_message();
         let (mut answer, halt) = (Answer::default(), self.reply.halt());
         let asking =
             exchange::ask(&self.berth.uplink, &call, forced.as_ref(), &mut caller, &mut answer, Some(self.reply));
         let asked = halt.run_until_cancelled(asking).await;
-        self.last = match asked.filter(|_| !halt.is_cancelled()) {
-            Some(Ok(())) => {
-                self.answered = answer.is_final();
-                Ok(answer.conclude())
-            }
+        let asked = asked.filter(|_| !halt.is_cancelled());
+        let is_final = matches!(asked, Some(Ok(()))) && answer.is_final();
+        self.last = match asked {
+            Some(Ok(())) => Ok(answer.conclude()),
             Some(Err(refused)) if refused.is_mendable() && !caller.has_begun() => {
                 self.last = Err(refused.failure());
                 caller.respond(refused.into_response());
@@ -203,6 +211,10 @@ impl Turn<'_> {
             }
         };
         self.reply.used(answer.usage()).await;
+        if is_final {
+            self.last_word = Some(LastWord::new(caller, answer));
+            return Ok(());
+        }
 
         // The agent's own calls go first, or they would wait behind those that the client has yet to answer.
         let (theirs, own): (Vec<_>, Vec<_>) =
