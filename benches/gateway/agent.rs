@@ -66,23 +66,37 @@ pub async fn follow_ups() {
     times[3].compare("on pipes", &times[2]);
     target("share of the bare CLI's in a PTY", times[3].whole.ratio(&times[0].whole), 0.4);
 
+    let mut any_turn = async |side, times: &mut Times| match side {
+        0 => times.take(bare_pty.turn("again")).await,
+        1 => drop(turn(&mut pty, times, "again").await),
+        2 => times.take(bare_pipes.turn("again")).await,
+        _ => drop(turn(&mut pipes, times, "again").await),
+    };
+
     // With no pause, a turn also waits for what the CLI has left to do of the one before.
     let mut rushed: [Times; 4] = Default::default();
     for _ in 0..3 {
         for (side, times) in rushed.iter_mut().enumerate() {
             for _ in 0..10 {
-                match side {
-                    0 => times.take(bare_pty.turn("again")).await,
-                    1 => drop(turn(&mut pty, times, "again").await),
-                    2 => times.take(bare_pipes.turn("again")).await,
-                    _ => drop(turn(&mut pipes, times, "again").await),
-                }
+                any_turn(side, times).await;
             }
             rest(250).await;
         }
     }
     rushed[1].compare("follow-up with no pause, gateway in a PTY", &rushed[0]);
     rushed[3].compare("follow-up with no pause, gateway on pipes", &rushed[2]);
+
+    // After a tool of its own, the client waits for the CLI to end the turn.
+    let mut working: [Times; 4] = Default::default();
+    for _ in 0..20 {
+        for (side, times) in working.iter_mut().enumerate() {
+            model.push([Reply::bash("true"), Reply::says("Done.")]);
+            any_turn(side, times).await;
+            rest(200).await;
+        }
+    }
+    working[1].compare("follow-up with a tool, gateway in a PTY", &working[0]);
+    working[3].compare("follow-up with a tool, gateway on pipes", &working[2]);
 
     let is_runner = |pid: &i32| std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().ends_with(b"runner\0");
     let runner: Vec<i32> = processes::inside(gateway.data_dir(), &session).into_iter().filter(is_runner).collect();

@@ -80,6 +80,13 @@ pub fn cpu(pid: impl fmt::Display) -> Duration {
     Duration::from_nanos(nanoseconds.sum())
 }
 
+/// The time that the machine's cores have spent in programs and the kernel.
+pub fn busy_time() -> Duration {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    let ticks: u64 = stat.split_whitespace().skip(1).take(3).map(|ticks| ticks.parse::<u64>().unwrap()).sum();
+    Duration::from_millis(ticks * 10)
+}
+
 /// Lets what the last step left running end, so that it is not counted against the next.
 pub async fn rest(milliseconds: u64) {
     tokio::time::sleep(Duration::from_millis(milliseconds)).await;

@@ -31,10 +31,11 @@ async fn beside(gateway: &Gateway, bystander: &mut Conversation, what: &str, pre
         outcome
     };
     let ((), outcome) = tokio::join!(go_on, press);
+    rest(500).await;
     println!(
-        "{what}: {outcome}; the gateway's peak {:.0} MB, then {:.0} MB",
+        "{what}: {outcome}; the gateway's peak {:.0} MB, then {:.0} MB of its own",
         memory(gateway.pid(), "VmHWM"),
-        memory(gateway.pid(), "VmRSS")
+        memory(gateway.pid(), "RssAnon")
     );
     times.compare("  a bystander's turns meanwhile", &calm);
 }

@@ -11,7 +11,7 @@ use crate::support::Gateway;
 pub async fn long_history() {
     let gateway = Gateway::start().await;
     let mut chat = gateway.conversation("shell");
-    let mut first = None;
+    let mut all: Vec<Times> = Vec::new();
     for end in [20, 100, 250, 500, 1000] {
         let mut times = Times::default();
         while chat.messages.len() < 2 * end {
@@ -21,9 +21,10 @@ pub async fn long_history() {
                 .await;
         }
         let what = format!("turn {end}, a body of {} KB", serde_json::json!(chat.messages).to_string().len() / 1000);
-        times.compare(&what, first.as_ref().unwrap_or(&times));
-        first.get_or_insert(times);
+        times.compare(&what, all.first().unwrap_or(&times));
+        all.push(times);
     }
+    target("ratio for four times the body", all[4].ratio(&all[2]), 4.0);
     assert_eq!(gateway.sessions().await.len(), 1);
 }
 

@@ -5,13 +5,13 @@ use serde_json::json;
 use crate::agent::{PIPES, turn};
 use crate::bare;
 use crate::engines::{BASE_IMAGE, Engine};
-use crate::figures::{Times, rest, target};
+use crate::figures::{Times, busy_time, rest, target};
 use crate::support::{Gateway, eventually};
 
 pub async fn starts() {
     let gateway = Gateway::with(&format!("{PIPES}warm = 1\n[profiles.warm]\nwarm = 1")).await;
     let mut times: [Times; 6] = Default::default();
-    for round in 0..12 {
+    for round in 0..20 {
         for (at, profile) in ["warm", "pipes"].into_iter().enumerate() {
             pool_is_full(&gateway, 2 + 2 * round + at).await;
             let mut chat = gateway.conversation(profile).system("Answer briefly.");
@@ -102,6 +102,12 @@ pub async fn containers() {
         empty.show(&format!("the engine's own create and start, {engine:?}"));
         bare.show("start and first turn, bare in a PTY");
         compare_starts(engine, [&bare, &cold, &resumed], empty.median());
+
+        gateway.conversation("shell").say("true").await;
+        rest(1000).await;
+        let before = busy_time();
+        rest(3000).await;
+        println!("CPU of the whole machine in 3 s with an idle session: {:?}", busy_time() - before);
     }
 }
 
