@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use axum::body::BodyDataStream;
 use axum::extract::{FromRequest, Request};
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use bytes::Bytes;
 use futures::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -18,6 +19,8 @@ const SMALL_BYTES: usize = 1 << 20;
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(30);
 const LONGEST: Duration = Duration::from_mins(5);
+/// How long the rest of a refused body is read and thrown away.
+const LINGER: Duration = Duration::from_secs(10);
 
 /// The bytes of all large bodies that are in memory.
 static ROOM: Semaphore = Semaphore::const_new(3 * MAX_BYTES);
@@ -51,12 +54,25 @@ impl Held {
 
 impl Payload {
     pub async fn read(request: Request) -> Result<Self, Failure> {
+        let (head, body) = request.into_parts();
+        let mut chunks = body.into_data_stream();
+        let read = Self::collect(&head.headers, &mut chunks).await;
+        // A client that is cut off while it sends gets a broken pipe, and never reads why. One that waits to be asked
+        // for its body is not asked.
+        let is_refused = read.as_ref().is_err_and(|failure| failure.code != Code::InvalidRequest);
+        if is_refused && !head.headers.contains_key(header::EXPECT) {
+            tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+        }
+        read
+    }
+
+    async fn collect(headers: &HeaderMap, chunks: &mut BodyDataStream) -> Result<Self, Failure> {
         let too_large = || Failure::new(Code::RequestTooLarge, "A request's body may have 32 MiB at most.");
         let broke = |cause: String| Failure::new(Code::InvalidRequest, format!("The body broke off: {cause}."));
-        let length = request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        let length = headers.get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
         let mut held = Held { bytes: Vec::new(), room: None };
         held.reserve(Some(length.unwrap_or(0)).filter(|&length| length <= MAX_BYTES).ok_or_else(too_large)?).await?;
-        let (mut chunks, deadline) = (request.into_body().into_data_stream(), Instant::now() + LONGEST);
+        let deadline = Instant::now() + LONGEST;
         let slow = |_| broke("it may take five minutes, and pause for 30 seconds".into());
         while let Some(chunk) = timeout_at(deadline.min(Instant::now() + STALL), chunks.next()).await.map_err(slow)? {
             let chunk = chunk.map_err(|error| broke(error.to_string()))?;
