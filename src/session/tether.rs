@@ -170,10 +170,13 @@ impl Tether {
             };
             let Ok(connected) = connected else { return Ok(because("its runner did not answer within a minute")) };
             let ended = match connected? {
-                Ok((link, hello)) => tokio::select! {
-                    ended = self.read_journal(last_link.insert(link.clone()).clone(), hello, &mut read) => ended,
-                    error = keep_told(&link, agent, &mut settings) => Err(error),
-                },
+                Ok((link, hello)) => {
+                    let link = last_link.insert(link);
+                    tokio::select! {
+                        ended = self.read_journal(link.clone(), hello, &mut read) => ended,
+                        error = keep_told(link, agent, &mut settings) => Err(error),
+                    }
+                }
                 Err(error) => Err(error),
             };
             match ended {

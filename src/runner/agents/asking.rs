@@ -1,4 +1,4 @@
-//! What the drivers that relay model calls share: when a call is tried again, and the limits on its message.
+//! What the drivers that relay model calls share: when a call is tried again, and the limits on what it holds.
 
 use std::time::Duration;
 
@@ -62,4 +62,14 @@ pub fn check_arguments(calls: &[ToolCall]) -> Result<(), Failure> {
         return Err(Failure::new(Code::OutputTooLarge, "The arguments of the model's tool calls exceed 1 MiB."));
     }
     Ok(())
+}
+
+/// The providers' rule for names and ids. Different texts stay different.
+pub fn valid_name(text: &str) -> String {
+    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
+    if (1..=64).contains(&text.len()) && text.chars().all(|c| allowed(&c)) {
+        return text.to_owned();
+    }
+    let kept: String = text.chars().map(|c| if allowed(&c) { c } else { '_' }).take(48).collect();
+    format!("{kept}_{}", &blake3::hash(text.as_bytes()).to_hex()[..8])
 }

@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::parts::{self, NO_RESULT, VOID, text_block};
-use super::request::{CONDUIT, valid_name};
+use super::request::CONDUIT;
 use super::transcript::Transcript;
+use crate::runner::agents::asking::valid_name;
 use crate::runner::client_tools::conduit_input;
 use crate::turn::{Message, ToolCall};
 

@@ -15,7 +15,7 @@ use super::server::{self, Cue, Signal};
 use super::transcript::Transcript;
 use crate::failure::{Code, Failure};
 use crate::link::{Agent, Transport, place};
-use crate::runner::agents::piped::{self, unwritable};
+use crate::runner::agents::piped::{self, DUMMY_KEY, unwritable};
 use crate::runner::agents::{Berth, environment};
 use crate::runner::client_tools::{self, ClientTools};
 use crate::runner::loopback::Loopback;
@@ -26,8 +26,6 @@ use crate::turn::Settings;
 pub const PLACEHOLDER: &str = "moorage-turn-";
 /// Not in the home: the CLI writes a megabyte of type declarations there.
 const MOD_DIR: &str = "/tmp/.moorage-mod";
-/// The gateway adds the real key. The CLI knows a key by its last 20 characters.
-const DUMMY_KEY: &str = "sandbox-has-no-key";
 /// These wait for a person, wake the agent between turns, or move its transcript.
 const UNFIT_TOOLS: &str =
     "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
@@ -249,6 +247,7 @@ fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
             "hasClaudeMdExternalIncludesApproved": true,
             "hasClaudeMdExternalIncludesWarningShown": true,
         }},
+        // The CLI knows a key by its last 20 characters, and this one has fewer.
         "customApiKeyResponses": {"approved": [DUMMY_KEY]},
     });
     let register = include_str!("register.js")

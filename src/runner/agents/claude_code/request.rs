@@ -9,6 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::parts;
+use crate::runner::agents::asking::valid_name;
 use crate::turn::{Settings, ToolChoice};
 
 /// The CLI's name for the tool of [`crate::runner::client_tools`].
@@ -127,14 +128,4 @@ fn shown_name(name: &str, own: &HashSet<String>) -> String {
         name if own.contains(&name) || name == CONDUIT => format!("client__{name}"),
         name => name,
     }
-}
-
-/// The provider's rule for names and ids. Different texts stay different.
-pub fn valid_name(text: &str) -> String {
-    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
-    if (1..=64).contains(&text.len()) && text.chars().all(|c| allowed(&c)) {
-        return text.to_owned();
-    }
-    let kept: String = text.chars().map(|c| if allowed(&c) { c } else { '_' }).take(48).collect();
-    format!("{kept}_{}", &blake3::hash(text.as_bytes()).to_hex()[..8])
 }

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::dialect::{Dialect, qualified};
 use super::stash::{self, TOKEN};
-use super::tools::{Policy, valid_name};
+use super::tools::Policy;
+use crate::runner::agents::asking::valid_name;
 use crate::turn::{Message, Settings, ToolChoice};
 
 /// The client's name for each of its tools, by the name that the model sees.

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::tools::valid_name;
+use crate::runner::agents::asking::valid_name;
 use crate::runner::agents::{piped, state_dir};
 use crate::turn::{Message, Part};
 

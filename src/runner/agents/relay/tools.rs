@@ -53,13 +53,3 @@ fn names_served(name: &str, served: &str) -> bool {
         None => served.strip_prefix(&even(name)).is_some_and(|rest| rest.is_empty() || rest.starts_with("__")),
     }
 }
-
-/// The providers' rule for names and ids. Different texts stay different.
-pub fn valid_name(text: &str) -> String {
-    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-');
-    if (1..=64).contains(&text.len()) && text.chars().all(|c| allowed(&c)) {
-        return text.to_owned();
-    }
-    let kept: String = text.chars().map(|c| if allowed(&c) { c } else { '_' }).take(48).collect();
-    format!("{kept}_{}", &blake3::hash(text.as_bytes()).to_hex()[..8])
-}
