@@ -6,7 +6,7 @@ ARG BASE=docker.io/library/debian:bookworm-slim
 FROM ${BUILDER} AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --profile dist --features kubernetes
+RUN cargo build --locked --profile dist --all-features
 
 FROM ${BASE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

@@ -75,5 +75,15 @@ fn code_that_runs_in_a_sandbox_depends_on_no_database_engine_or_gateway() {
     for forbidden in ["moorage", "sqlx", "bollard", "kube"] {
         assert!(!reached.contains(forbidden), "the runner depends on {forbidden}");
     }
-    assert!(packages.len() < 458, "{} packages make the first build too slow", packages.len());
+}
+
+#[test]
+fn the_first_build_stays_small() {
+    let mut tree = std::process::Command::new(env!("CARGO"));
+    tree.args(["tree", "--frozen", "--package", "moorage", "--edges", "normal,build", "--prefix", "none"]);
+    let output = tree.current_dir(ROOT).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let listing = String::from_utf8(output.stdout).unwrap();
+    let packages: BTreeSet<_> = listing.lines().map(|line| line.trim_end_matches(" (*)")).collect();
+    assert!(packages.len() <= 340, "{} packages make the first build too slow", packages.len());
 }
