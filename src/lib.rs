@@ -35,5 +35,6 @@ pub mod saved_agents;
 pub mod session;
 pub mod spending;
 pub mod store;
+pub mod telemetry;
 pub mod vaults;
 pub mod webhook;

@@ -77,7 +77,7 @@ pub fn accept<F: Future<Output = io::Result<CloseCode>> + Send>(
         }
         drop(permit);
     };
-    connections.spawn(task.in_current_span());
+    connections.spawn(crate::telemetry::TraceContext::current().scope(task.in_current_span()));
     Ok(response)
 }
 

@@ -65,7 +65,7 @@ pub fn specification() -> utoipa::openapi::OpenApi {
 
 pub fn router(state: AppState) -> Router {
     let keyed = keyed().route_layer(middleware::from_fn_with_state(state.clone(), auth::authenticate));
-    let api = Router::from(open().merge(keyed))
+    let mut api = Router::from(open().merge(keyed))
         .route("/openapi.json", axum::routing::get(async || axum::Json(specification())))
         .merge(docs::router())
         .merge(crate::console::router())
@@ -74,6 +74,9 @@ pub fn router(state: AppState) -> Router {
         .layer(middleware::from_fn(crate::heavy::by_body))
         .layer(middleware::from_fn(metrics::count))
         .with_state(state.clone());
+    if crate::telemetry::is_enabled() {
+        api = api.layer(middleware::from_fn(trace::in_span));
+    }
     // A router's own layers run after routing, which is too late to change the path.
     let router = Router::new().fallback_service(NormalizePathLayer::trim_trailing_slash().layer(api));
     trace::with_request_ids(match cors(&state.config().cors_origins) {

@@ -1,15 +1,23 @@
-//! A request's id, on its reply and on every line that is logged for it.
+//! What a request can be followed by: its id, on its reply and on every line that is logged for it, and its span.
+
+use std::time::SystemTime;
 
 use axum::Router;
-use axum::extract::Request;
+use axum::body::Body;
+use axum::extract::{MatchedPath, Request};
 use axum::http::HeaderValue;
 use axum::middleware::{self, Next};
 use axum::response::Response;
+use http_body_util::BodyExt;
 use tower::ServiceBuilder;
 use tower_http::request_id::{MakeRequestId, PropagateRequestIdLayer, RequestId, SetRequestIdLayer};
 use tracing::Instrument;
 
+use crate::telemetry::{Kind, Span, TraceContext};
+
 const HEADER: &str = "x-request-id";
+/// Probes and scrapers call these all day.
+const UNTRACED: [&str; 2] = ["/healthz", "/metrics"];
 
 pub fn with_request_ids(router: Router) -> Router {
     let layers = ServiceBuilder::new()
@@ -55,4 +63,31 @@ async fn log(request: Request, next: Next) -> Response {
         }
     });
     response
+}
+
+/// Gives a request a span that lasts until its reply is sent. It names the route, since a path may name a user's file.
+pub async fn in_span(request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
+    let Some(route) = route.filter(|route| !UNTRACED.contains(route)) else { return next.run(request).await };
+    let known = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"];
+    let method = known.into_iter().find(|known| request.method() == *known).unwrap_or("_OTHER");
+    let parent = TraceContext::extract(request.headers());
+    let mut span = Span::start(&parent, Kind::Server, format!("{method} {route}"), SystemTime::now());
+    span.set_text("http.request.method", method);
+    span.set_text("http.route", route);
+    if let Some(id) = request.headers().get(HEADER).and_then(|id| id.to_str().ok()) {
+        span.set_text("moorage.request.id", id);
+    }
+    let response = span.context().scope(next.run(request)).await;
+    span.set_number("http.response.status_code", response.status().as_u16().into());
+    if response.status().is_server_error() {
+        span.fail(response.status().as_str());
+    }
+    // Unlike the other adapters, this one keeps the body's length known.
+    response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _held = &span;
+            error
+        }))
+    })
 }

@@ -17,9 +17,9 @@ use super::{Places, logging};
 use crate::access::admin_key;
 use crate::api::{self, AppState};
 use crate::config::Config;
-use crate::sandbox;
 use crate::session::{Sessions, check_config};
 use crate::store::Store;
+use crate::{sandbox, telemetry};
 
 /// How long the last replies get to reach their clients.
 const LAST_WRITES: Duration = Duration::from_secs(2);
@@ -51,6 +51,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         listener.with_context(|| format!("cannot listen on {address}; --listen HOST:PORT chooses another"))?;
     let address = listener.local_addr()?;
 
+    telemetry::start();
     let store = Store::open(&data_dir).await?;
     let state = open(config, &data_dir, store.clone(), address).await?;
     let closing = state.closing.clone();
@@ -70,6 +71,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     state.sessions.shut_down(told_to_stop()).await;
     let _ = tokio::time::timeout(LAST_WRITES, server).await;
     let _ = tokio::time::timeout(LAST_WRITES, store.close()).await;
+    telemetry::flush().await;
     Ok(ExitCode::SUCCESS)
 }
 

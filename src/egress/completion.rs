@@ -16,6 +16,7 @@ use super::provider::{ProviderClients, redact, redact_stream};
 use super::rules;
 use crate::config::Provider;
 use crate::spending::Metered;
+use crate::telemetry::{ModelCallSpan, TraceContext};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Anthropic requires a limit, and its current models all take this one.
@@ -62,8 +63,11 @@ impl ProviderClients {
             headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
         }
         let call_bytes = body.len();
+        let mut span = ModelCallSpan::start(&TraceContext::current(), provider, call.model, &mut headers);
         let sent = timeout(provider.idle_timeout, self.send(provider, Method::POST, &route, headers, body));
-        let (head, body) = axum::http::Response::from(sent.await.map_err(silent)??).into_parts();
+        let sent = sent.await.map_err(silent).flatten();
+        span.answered(&sent);
+        let (head, body) = axum::http::Response::from(sent?).into_parts();
         let body = Body::new(http_body_util::Limited::new(body, MAX_ANSWER_BYTES));
         if !head.status.is_success() {
             let read = timeout(provider.idle_timeout, axum::body::to_bytes(body, MAX_ANSWER_BYTES));
@@ -72,6 +76,10 @@ impl ProviderClients {
             return Err(refusal(head.status, &head.headers, &text));
         }
 
+        let count = move |metered: Metered| {
+            span.end(metered.usage);
+            count(metered);
+        };
         let body = Meter::new(provider.protocol, count).watch(redact_stream(provider, body), true, call_bytes);
         let mut events = body.into_data_stream().eventsource();
         let (mut text, mut stop_reason, mut counts) = (String::new(), None, Counts::default());

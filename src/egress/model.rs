@@ -20,7 +20,8 @@ use super::rules::{self, Rules};
 use super::{Grant, Recorder, billed_model};
 use crate::config::Provider;
 use crate::id::SessionId;
-use crate::spending::{Account, Spending};
+use crate::spending::{Account, Metered, Spending};
+use crate::telemetry::{ModelCallSpan, context_of_turn};
 
 /// Providers take 32 MB.
 const MAX_CALL_BYTES: usize = 40 << 20;
@@ -90,21 +91,25 @@ impl ModelProxy {
         let invalid = |cause: String| Failure::new(Code::InvalidRequest, cause);
         (rules.check)(&body, grant.provider_tools).map_err(invalid)?;
         let permit = if account.has_cap() { self.open_calls.clone().acquire_owned().await.ok() } else { None };
-        let charge = account.admit(provider, &billed_model::of(provider.protocol, path, &body).map_err(invalid)?)?;
+        let model = billed_model::of(provider.protocol, path, &body).map_err(invalid)?;
+        let charge = account.admit(provider, &model)?;
         let body = (rules.rewrite)(body);
         let body = if permit.is_some() && route == "/chat/completions" { capped::ask_for_usage(body) } else { body };
         let call_bytes = body.len();
 
-        let headers = only(&head.headers, rules.request_headers);
-        let answer =
-            for_sandbox(provider, self.clients.send(provider, Method::POST, &route, headers, body).await?).await;
+        let mut headers = only(&head.headers, rules.request_headers);
+        let mut span = ModelCallSpan::start(&context_of_turn(&self.session), provider, &model, &mut headers);
+        let sent = self.clients.send(provider, Method::POST, &route, headers, body).await;
+        span.answered(&sent);
+        let answer = for_sandbox(provider, sent?).await;
         if !answer.status().is_success() {
             return Ok(answer);
         }
         let kind = answer.headers().get(header::CONTENT_TYPE);
         let streamed = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         let record = self.record.clone();
-        let meter = Meter::new(provider.protocol, move |metered| {
+        let meter = Meter::new(provider.protocol, move |metered: Metered| {
+            span.end(metered.usage);
             if let Some(event) = charge.count(metered) {
                 tokio::spawn(record(event));
             }

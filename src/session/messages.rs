@@ -13,6 +13,7 @@ use crate::heavy;
 use crate::id::SessionId;
 use crate::routing::Digest;
 use crate::store::{MessageRecord, MessageState, SessionRecord, now};
+use crate::telemetry::TraceContext;
 
 /// A session's spec is read with each request for it.
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
@@ -94,8 +95,9 @@ impl Sessions {
             }
         }
         self.check_quota(session)?;
-        let id = record.id.clone();
-        self.call(&session.id, |responder| Input::Message(Box::new(NewMessage { record, request, responder }))).await?;
+        let (id, trace) = (record.id.clone(), TraceContext::current());
+        self.call(&session.id, |responder| Input::Message(Box::new(NewMessage { record, request, trace, responder })))
+            .await?;
         Ok(id)
     }
 

@@ -55,6 +55,7 @@ mod task;
 mod templates;
 mod title;
 mod tools;
+mod trace;
 mod turn_stream;
 mod typed;
 mod upkeep;
@@ -100,6 +101,7 @@ use crate::routing::Digest;
 use crate::sandbox::Backend;
 use crate::spending::Spending;
 use crate::store::Store;
+use crate::telemetry::TraceContext;
 use crate::vaults::Vaults;
 
 /// All the sessions of a data directory.
@@ -263,7 +265,8 @@ impl Sessions {
         &self,
         work: impl Future<Output = Result<T, Failure>> + Send + 'static,
     ) -> Result<T, Failure> {
-        self.services.tasks.spawn(tracing::Instrument::in_current_span(work)).await.map_err(Failure::internal)?
+        let work = TraceContext::current().scope(tracing::Instrument::in_current_span(work));
+        self.services.tasks.spawn(work).await.map_err(Failure::internal)?
     }
 }
 

@@ -12,6 +12,7 @@ use crate::config::{Author, Choice, Repo};
 use crate::id::SessionId;
 use crate::routing::{Digest, RetrySignal, Scope};
 use crate::store::SessionSpec;
+use crate::telemetry::TraceContext;
 
 #[derive(Clone, Debug)]
 pub struct TurnRequest {
@@ -140,6 +141,8 @@ pub struct AuthorizedRequest {
     pub is_continuation: bool,
     /// Whether someone has typed it at the agent's terminal.
     pub is_typed: bool,
+    /// The parent of its turn's span.
+    pub trace: TraceContext,
     /// The index of the first new message.
     input_start: usize,
 }
@@ -167,6 +170,7 @@ impl AuthorizedRequest {
             sibling: None,
             is_continuation,
             is_typed: false,
+            trace: TraceContext::current(),
             retry_key,
             body,
             caller: caller.clone(),

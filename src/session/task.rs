@@ -23,6 +23,7 @@ use super::machine::{
 };
 use super::registry::Mailbox;
 use super::supervisor::LiveSandbox;
+use super::trace::SessionTrace;
 use super::{Delivery, RunnerGuard, Sessions, errors, profile};
 use crate::access::Caller;
 use crate::capacity::{Slot, Standing};
@@ -109,6 +110,7 @@ struct Task {
     machine: Machine,
     mailbox: Mailbox,
     log: EventLog,
+    trace: Option<Box<SessionTrace>>,
     sandbox: Option<LiveSandbox>,
     live_slot: Option<Slot>,
     temporary_slot: Option<Slot>,
@@ -133,6 +135,7 @@ impl Task {
     fn new(sessions: Sessions, owner: Caller, machine: Machine, mailbox: Mailbox) -> Self {
         Self {
             log: sessions.logs.of(&machine.state().session.id),
+            trace: SessionTrace::new_if_enabled(),
             sessions,
             owner,
             machine,
@@ -294,11 +297,14 @@ impl Task {
             self.machine.note_link_down();
         }
         while let Some(input) = inputs.pop_front() {
+            self.trace.iter_mut().for_each(|trace| trace.on_input(&self.machine.state().session.id, &input));
             let submitted = if let Input::Submit(submission) = &input { submission.request.size() } else { 0 };
             let bytes = submitted + self.machine.waiting_request_bytes();
             for effect in heavy::sized(bytes, async { self.machine.step(input, current_time()) }).await {
+                self.trace.iter_mut().for_each(|trace| trace.on_effect(&effect));
                 inputs.extend(self.carry_out(effect));
             }
+            self.trace.iter_mut().for_each(|trace| trace.follow(&self.machine));
         }
     }
 

@@ -12,13 +12,13 @@ use crate::egress::Completion;
 impl Sessions {
     /// Returns the answer as the events of a turn that is not stored. Dropping them ends the call.
     pub(super) fn answer_title(&self, request: std::sync::Arc<AuthorizedRequest>) -> TurnStream {
-        let sessions = self.clone();
+        let (sessions, trace) = (self.clone(), request.trace.clone());
         let events = async move {
             let (text, outcome) =
                 sessions.title(&request).await.unwrap_or_else(|it| (String::new(), Outcome::failed(it)));
             futures::stream::iter([Ok(Event::Text { text }), Ok(Event::Result(outcome))])
         };
-        TurnStream::without_session(futures::stream::once(events).flatten().boxed())
+        TurnStream::without_session(futures::stream::once(trace.scope(events)).flatten().boxed())
     }
 
     async fn title(&self, request: &AuthorizedRequest) -> Result<(String, Outcome), Failure> {

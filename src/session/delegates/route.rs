@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use crate::id::SessionId;
 use crate::session::{Sessions, errors};
+use crate::telemetry::context_of_turn;
 
 /// Each call may add to the coordinator's log.
 const CALLS_PER_MINUTE: u32 = 120;
@@ -30,7 +31,7 @@ impl Sessions {
             let answer = async {
                 count_call(&mut minute.lock())?;
                 let Json(call) = call.map_err(|rejection| Failure::new(Code::InvalidRequest, rejection.body_text()))?;
-                sessions.call_delegation(&coordinator, call).await
+                context_of_turn(&coordinator).scope(sessions.call_delegation(&coordinator, call)).await
             };
             answer.await.map(Json).map_err(|failure| {
                 // The runner sends such a call to the next gateway.

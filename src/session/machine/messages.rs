@@ -21,6 +21,7 @@ use crate::session::overlay::FileToWrite;
 use crate::session::request::AuthorizedRequest;
 use crate::session::workspace_setup::SetUp;
 use crate::store::{Change, Changes, EventRecord, MessageRecord, RepoState, Status, Turn};
+use crate::telemetry::TraceContext;
 
 pub type Responder<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -160,6 +161,8 @@ pub struct NewMessage {
     pub record: MessageRecord,
     /// What a retry looks up, and the digest of the content.
     pub request: Option<(Digest, Digest)>,
+    /// The parent of the span of a turn that it starts.
+    pub trace: TraceContext,
     pub responder: Responder<()>,
 }
 

@@ -250,6 +250,10 @@ impl Machine {
         deadlines.into_iter().flatten().min()
     }
 
+    pub fn active_turn(&self) -> Option<&crate::store::Turn> {
+        self.turn.as_ref().map(|turn| &turn.row)
+    }
+
     pub fn phase(&self) -> Phase {
         self.phase
     }

@@ -377,7 +377,7 @@ fn a_message_starts_another_turn_if_its_sandbox_dies_before_the_runner_has_it() 
         content: [Message::user("ls")].into(),
     };
     let (responder, mut answer) = oneshot::channel();
-    rig.step(Input::Message(Box::new(NewMessage { record, request: None, responder })));
+    rig.step(Input::Message(Box::new(NewMessage { record, request: None, trace: Default::default(), responder })));
     assert!(answer.try_recv().unwrap().is_ok());
     let lose_sandbox = |rig: &mut Rig| {
         rig.effects.clear();

@@ -1,8 +1,10 @@
-//! Backups, reloads and the report on the disk.
+//! Backups, reloads, traces and the report on the disk.
 
 mod backup;
 mod disk;
 mod reload;
+#[cfg(feature = "otel")]
+mod traces;
 
 use serde_json::json;
 

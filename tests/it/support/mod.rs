@@ -8,6 +8,8 @@
 //! assert_eq!(gateway.model.calls()[0].user_text(), "Make a file.");
 //! ```
 
+#[cfg(feature = "otel")]
+mod collector;
 mod conversation;
 mod frames;
 mod gateway;
@@ -23,6 +25,8 @@ mod tmpfs;
 
 use std::time::Duration;
 
+#[cfg(feature = "otel")]
+pub use collector::Collector;
 pub use conversation::Conversation;
 pub use frames::{Frame, Frames};
 pub use gateway::{ADMIN_KEY, Gateway, Setup};
