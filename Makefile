@@ -28,6 +28,7 @@ test-model:
 	MOORAGE_TEST_PATIENCE=30m scripts/prepared cargo test --locked --all-features --test it real_model -- --ignored --test-threads 1 $(ARGS)
 
 bench:
+	scripts/last-release
 	scripts/prepared cargo bench --locked --profile dist $(ARGS)
 
 faults:

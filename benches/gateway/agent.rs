@@ -148,7 +148,7 @@ pub async fn tokens() {
     streams[0].2.show("token, straight from the model");
     for (what, (.., times)) in ["a PTY", "pipes"].into_iter().zip(&streams[1..]) {
         times.compare(&format!("token, through the gateway and {what}"), &streams[0].2);
-        target("median ms", times.median(), 1.0);
+        target("ms more than straight from the model", times.over(&streams[0].2), 0.3);
         target("p99 ms", times.quantile(0.99), 5.0);
     }
 }

@@ -59,6 +59,12 @@ pub fn target(what: &str, figure: f64, limit: f64) {
     println!("  target: {what} at most {limit}: {figure:.2}, {verdict}");
 }
 
+/// The same for a figure that should be high.
+pub fn target_at_least(what: &str, figure: f64, limit: f64) {
+    let verdict = if figure >= limit { "holds" } else { "MISSED" };
+    println!("  target: {what} at least {limit}: {figure:.2}, {verdict}");
+}
+
 /// A size from `/proc/PID/status`, in MB.
 pub fn memory(pid: impl fmt::Display, field: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();

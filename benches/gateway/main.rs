@@ -8,6 +8,7 @@ mod agent;
 mod bare;
 mod cache;
 mod checkpoints;
+mod crowd;
 #[allow(dead_code)]
 #[path = "../../tests/it/sandbox/engines.rs"]
 mod engines;
@@ -53,7 +54,7 @@ fn main() {
         ("refills", starts::refills().boxed_local()),
         ("containers", starts::containers().boxed_local()),
         ("history", scale::long_history().boxed_local()),
-        ("crowd", scale::crowd().boxed_local()),
+        ("crowd", crowd::against_last_release().boxed_local()),
         ("stored", scale::stored_sessions().boxed_local()),
         ("checkpoints", checkpoints::large_workspace().boxed_local()),
         ("repositories", repositories::second_session().boxed_local()),

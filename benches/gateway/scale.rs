@@ -1,4 +1,4 @@
-//! Long conversations, many live sessions and many stored ones, with the `shell` agent.
+//! Long conversations and many stored sessions, with the `shell` agent.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use sqlx::ConnectOptions;
 use sqlx::sqlite::SqliteConnectOptions;
 
 use crate::agent::turn;
-use crate::figures::{Times, memory, rest, target};
+use crate::figures::{Times, target};
 use crate::support::Gateway;
 
 pub async fn long_history() {
@@ -27,40 +27,6 @@ pub async fn long_history() {
     }
     target("ratio for four times the body", all[4].ratio(&all[2]), 4.0);
     assert_eq!(gateway.sessions().await.len(), 1);
-}
-
-pub async fn crowd() {
-    const SESSIONS: usize = 200;
-    const TURNS: usize = 10;
-    let gateway = crate::gateway(&format!("[sessions]\nmax_running = {SESSIONS}")).await;
-    rest(500).await;
-    println!("the gateway, idle: {:.1} MB of its own", memory(gateway.pid(), "RssAnon"));
-    target("MB resident, its program's pages included", memory(gateway.pid(), "VmRSS"), 25.0);
-    let mut chats = Vec::new();
-    let mut at_one = 0.0;
-    for number in 0..SESSIONS {
-        let mut chat = gateway.conversation("shell");
-        chat.say(format!("N={number}")).await;
-        chats.push(chat);
-        if number == 0 {
-            at_one = memory(gateway.pid(), "RssAnon");
-        }
-    }
-    rest(500).await;
-    let each = (memory(gateway.pid(), "RssAnon") - at_one) * 1000.0 / (SESSIONS - 1) as f64;
-    target("KB for each live session", each, 100.0);
-
-    let started = Instant::now();
-    let talk = chats.iter_mut().enumerate().map(async |(number, chat)| {
-        for _ in 0..TURNS {
-            let reply = chat.ask("for i in 1 2 3 4 5; do echo $N; done").unchecked().streamed().await.ok();
-            assert_eq!(reply.text(), format!("{number}\n").repeat(5));
-            chat.keep(&reply);
-        }
-    });
-    futures::future::join_all(talk).await;
-    let rate = (SESSIONS * TURNS) as f64 / started.elapsed().as_secs_f64();
-    println!("{SESSIONS} sessions streaming at once: {rate:.0} turns a second, no error and no mixed output");
 }
 
 /// Stores `count` more sessions that are like the first, each with a turn and its resume keys under other digests.

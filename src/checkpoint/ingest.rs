@@ -46,6 +46,17 @@ impl Objects {
         session: &SessionId,
         with_workspace: bool,
     ) -> Result<Snapshot, Failure> {
+        self.take_after(None, link, session, with_workspace).await
+    }
+
+    /// The same. `last` is one of `session`'s checkpoints, so if the files are still in that state, nothing is stored.
+    pub async fn take_after(
+        &self,
+        last: Option<Checkpoint>,
+        link: &RunnerClient,
+        session: &SessionId,
+        with_workspace: bool,
+    ) -> Result<Snapshot, Failure> {
         let mut attempt = 1;
         loop {
             let mut ingest = Ingest {
@@ -58,7 +69,7 @@ impl Objects {
                 is_begun: false,
                 skipped: Vec::new(),
             };
-            let taken = tokio::time::timeout(TIME_LIMIT, ingest.run(session, with_workspace)).await;
+            let taken = tokio::time::timeout(TIME_LIMIT, ingest.run(last, session, with_workspace)).await;
             let taken = taken.unwrap_or_else(|_| Err(failed("it took over ten minutes")));
             if ingest.is_begun {
                 let has_waste = taken.is_err() || !ingest.replaced.is_empty();
@@ -91,9 +102,25 @@ fn roots(checkpoint: Checkpoint) -> Vec<ObjectId> {
 }
 
 impl Ingest<'_> {
-    async fn run(&mut self, session: &SessionId, with_workspace: bool) -> Result<Snapshot, Failure> {
+    async fn run(
+        &mut self,
+        last: Option<Checkpoint>,
+        session: &SessionId,
+        with_workspace: bool,
+    ) -> Result<Snapshot, Failure> {
         let mut snapshot = self.link.snapshot(with_workspace).await?;
-        let contents = self.fetch_directories(roots(snapshot.checkpoint)).await?;
+        if last != Some(snapshot.checkpoint) {
+            Box::pin(self.store(&mut snapshot.checkpoint, session)).await?;
+        }
+        snapshot.skipped.truncate(2 * MAX_SKIPPED + 2);
+        snapshot.skipped.iter_mut().for_each(|line| line.truncate(line.floor_char_boundary(1500)));
+        snapshot.skipped.append(&mut self.skipped);
+        Ok(snapshot)
+    }
+
+    /// Stores the objects that the key lacks. If files have changed meanwhile, so does `checkpoint`.
+    async fn store(&mut self, checkpoint: &mut Checkpoint, session: &SessionId) -> Result<(), Failure> {
+        let contents = self.fetch_directories(roots(*checkpoint)).await?;
         if !self.directories.is_empty() {
             self.objects.all.store.begin_ingest(&self.name).await?;
             self.is_begun = true;
@@ -101,16 +128,11 @@ impl Ingest<'_> {
         }
         let mut new = Vec::new();
         let mut final_ids = HashMap::new();
-        let checkpoint = &mut snapshot.checkpoint;
         for root in [&mut checkpoint.workspace, &mut checkpoint.home] {
             *root = self.finish_directory(*root, 0, &mut final_ids, &mut new)?;
         }
         self.added.extend(new.iter().map(|directory| directory.id));
-        self.objects.all.store.add_checkpoint(&self.objects.key, session, &new, &roots(*checkpoint)).await?;
-        snapshot.skipped.truncate(2 * MAX_SKIPPED + 2);
-        snapshot.skipped.iter_mut().for_each(|line| line.truncate(line.floor_char_boundary(1500)));
-        snapshot.skipped.append(&mut self.skipped);
-        Ok(snapshot)
+        self.objects.all.store.add_checkpoint(&self.objects.key, session, &new, &roots(*checkpoint)).await
     }
 
     async fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>, Failure> {

@@ -40,8 +40,14 @@ struct Match {
 }
 
 impl Found {
-    pub fn contains(&self, candidate: &Candidate) -> bool {
+    fn contains(&self, candidate: &Candidate) -> bool {
         self.matches.iter().any(|found| found.candidate.turn == candidate.turn)
+    }
+
+    /// Whether a loose match with this candidate could change the decision. It cannot if its root has an exact one.
+    pub fn may_need(&self, candidate: &Candidate) -> bool {
+        let is_exact_for_root = |found: &Match| !found.rule.is_loose() && found.candidate.root == candidate.root;
+        !self.contains(candidate) && !self.matches.iter().any(is_exact_for_root)
     }
 
     /// The roots of the sessions that match.

@@ -98,10 +98,21 @@ impl Sessions {
         link: &RunnerClient,
         owner: &SessionId,
     ) -> Result<Snapshot, Failure> {
+        self.take_checkpoint_after(None, session, link, owner).await
+    }
+
+    /// The same, where `last` is one of `owner`'s checkpoints.
+    async fn take_checkpoint_after(
+        &self,
+        last: Option<Checkpoint>,
+        session: &SessionRecord,
+        link: &RunnerClient,
+        owner: &SessionId,
+    ) -> Result<Snapshot, Failure> {
         // A runner sends objects from its latest walk, so no other walk may come in between.
         let _lock = self.walk_locks.exclusive(session.id.clone()).await;
         let with_workspace = profile::workspace_kind(&self.config(), session) != WorkspaceKind::ReadOnly;
-        self.objects(session).take(link, owner, with_workspace).await
+        self.objects(session).take_after(last, link, owner, with_workspace).await
     }
 
     pub(super) async fn run_file_job(
@@ -111,12 +122,13 @@ impl Sessions {
         link: &RunnerClient,
     ) -> Result<FileJobDone, Failure> {
         let objects = self.objects(session);
-        let Snapshot { checkpoint, skipped, .. } = self.take_checkpoint(session, link, &session.id).await?;
+        let last = session.status.files.checkpoint;
+        let Snapshot { checkpoint, skipped, .. } = self.take_checkpoint_after(last, session, link, &session.id).await?;
         let mut done = FileJobDone { checkpoint, changes: None, replaced: None };
         match job {
             FileJob::StartOf(_) => {}
             FileJob::EndOf(_) => {
-                if let Some(start) = session.status.files.checkpoint {
+                if let Some(start) = last {
                     done.changes = Some(Changes {
                         skipped,
                         ..objects.count_changes(start.workspace, checkpoint.workspace).await?

@@ -2,9 +2,10 @@
 
 use moorage_protocol::failure::Failure;
 
-use super::Sessions;
+use super::machine::Input;
+use super::{RunnerAccess, Sessions};
 use crate::access::Caller;
-use crate::id::{KeyId, SessionId};
+use crate::id::KeyId;
 use crate::store::{Filter, KeyLimits, SessionRecord};
 
 /// Whether a session may have a sandbox of this profile, by what its owner is granted now.
@@ -13,13 +14,23 @@ pub fn check(owner: &Caller, session: &SessionRecord, profile: &str) -> Result<(
     session.spec.workspace.iter().try_for_each(|workspace| owner.check_workspace(&workspace.path))
 }
 
-impl Sessions {
-    /// Refuses early, and with its own code, what the sandbox's supervisor would refuse.
-    pub(super) async fn check_grants(&self, id: &SessionId) -> Result<(), Failure> {
-        let Some(session) = self.store().session(id).await? else { return Ok(()) };
-        check(&self.services.keys.holder(&session.key_id)?, &session, &session.profile)
+/// Refuses a request for the runner early, and with its own code, if the sandbox's supervisor would refuse it.
+pub fn screen(input: Input, owner: &Caller, session: &SessionRecord) -> Input {
+    match input {
+        Input::Borrow(access, responder) if access != RunnerAccess::Peek => {
+            match check(owner, session, &session.profile) {
+                Ok(()) => Input::Borrow(access, responder),
+                Err(failure) => {
+                    let _ = responder.send(Err(failure));
+                    Input::Tick
+                }
+            }
+        }
+        input => input,
     }
+}
 
+impl Sessions {
     /// Stops a key's live sessions that hold something which it has lost since it had the limits `before`.
     pub async fn apply_limits(&self, key: &KeyId, before: &KeyLimits, by: &Caller) -> Result<(), Failure> {
         let (owner, config) = (self.services.keys.holder(key)?, self.config());

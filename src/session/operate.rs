@@ -82,7 +82,6 @@ impl Sessions {
 
     /// The link to a session's runner. Its sandbox starts if need be.
     pub async fn borrow(&self, id: &SessionId, access: RunnerAccess) -> Result<RunnerGuard, Failure> {
-        self.check_grants(id).await?;
         let guard = self.call(id, |responder| Input::Borrow(access, responder)).await?;
         Ok(self.after_borrow(id, access, guard).await?.ok_or(moorage_link::Error::Down)?)
     }

@@ -173,7 +173,7 @@ impl Sessions {
                     }
                 }
             }
-            for candidate in candidates.iter_mut().filter(|it| rule.is_loose() && !found.contains(it)) {
+            for candidate in candidates.iter_mut().filter(|it| rule.is_loose() && found.may_need(it)) {
                 self.add_details(candidate, query).await?;
             }
             found.add(query, rule, candidates);

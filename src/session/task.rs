@@ -291,7 +291,7 @@ impl Task {
 
     async fn step(&mut self, input: Input) {
         self.follow_config();
-        let mut inputs = VecDeque::from([input]);
+        let mut inputs = VecDeque::from([super::grants::screen(input, &self.owner, &self.machine.state().session)]);
         // Nothing may count as sent over a link that has dropped already.
         if self.sandbox.as_ref().is_some_and(|sandbox| !sandbox.is_connected()) {
             self.machine.note_link_down();

@@ -1,11 +1,12 @@
 //! HTTP in both directions over one stream.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -17,6 +18,8 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::sync::CancellationToken;
 use yamux::Mode;
+
+use crate::buffered::Buffered;
 
 /// yamux closes the whole connection if it has more streams than this. So each side opens fewer than half of them and
 /// queues further requests.
@@ -32,6 +35,11 @@ pub const MAX_MCP_EXCHANGES: usize = 64;
 /// The largest response that is read into memory. `exec` returns up to 2 MiB of output, which JSON escaping can make
 /// six times as long.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// How many substreams stay open for further calls. Closing one wakes both processes once more. A turn's end makes two
+/// calls at once.
+const MAX_IDLE: usize = 2;
+/// hyper keeps its buffers as large as they have once been, so a substream is closed after a larger body than this.
+const MAX_REUSED_BYTES: usize = 4 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -57,6 +65,7 @@ impl From<Error> for Failure {
 pub struct Link {
     opens: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
     outbound: Arc<Semaphore>,
+    idle: Arc<Mutex<Vec<SendRequest<Body>>>>,
     pub port_connections: Arc<Semaphore>,
 }
 
@@ -66,7 +75,7 @@ impl Link {
         let (opens, requests) = mpsc::channel(8);
         tokio::spawn(drive(stream, mode, router, requests));
         let port_connections = Arc::new(Semaphore::new(MAX_PORT_CONNECTIONS));
-        Self { opens, outbound: Arc::new(Semaphore::new(MAX_OUTBOUND)), port_connections }
+        Self { opens, outbound: Arc::new(Semaphore::new(MAX_OUTBOUND)), idle: Arc::default(), port_connections }
     }
 
     /// Waits until the stream has ended.
@@ -79,27 +88,38 @@ impl Link {
     }
 
     /// Sends a request and returns the answer whatever its status. Bodies stream, and upgrades work.
-    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, Error> {
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Error> {
+        exchange(&mut self.open().await?, request).await
+    }
+
+    /// Opens a substream, which closes when the sender has been dropped and its last exchange is over.
+    async fn open(&self) -> Result<SendRequest<Body>, Error> {
         let permit = self.outbound.clone().acquire_owned().await.map_err(|_| Error::Down)?;
         let (opened, stream) = oneshot::channel();
         self.opens.send(opened).await.map_err(|_| Error::Down)?;
         let stream = TokioIo::new(stream.await.map_err(|_| Error::Down)?.compat());
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(|_| Error::Down)?;
+        let (sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(|_| Error::Down)?;
         tokio::spawn(async move {
             // The caller sees a broken connection as an error in the response or its body.
             let _ = connection.with_upgrades().await;
             drop(permit);
         });
-        request.headers_mut().entry(header::HOST).or_insert(HeaderValue::from_static("link"));
-        let response = sender.send_request(request).await.map_err(|_| Error::Down)?;
-        Ok(response.map(Body::new))
+        Ok(sender)
+    }
+
+    async fn reuse_or_open(&self) -> Result<SendRequest<Body>, Error> {
+        let idle = self.idle.lock().ok().and_then(|mut idle| idle.pop());
+        if let Some(mut sender) = idle
+            && sender.ready().await.is_ok()
+        {
+            return Ok(sender);
+        }
+        self.open().await
     }
 
     /// Sends a request, and turns a status that is not a success into [`Error::Refused`].
     pub async fn request(&self, method: Method, path: &str, body: Body) -> Result<Response<Body>, Error> {
-        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, "application/json");
-        let response = self.send(request.body(body).map_err(garbled)?).await?;
-        if response.status().is_success() { Ok(response) } else { Err(Error::Refused(read_json(response).await?)) }
+        unless_refused(self.send(json_request(method, path, body)?).await?).await
     }
 
     /// Sends a request for an upgrade, and returns the byte stream that follows.
@@ -119,14 +139,49 @@ impl Link {
         body: &(impl Serialize + Sync),
     ) -> Result<T, Error> {
         let json = serde_json::to_vec(body).map_err(garbled)?;
-        let body = if json == b"null" { Body::empty() } else { Body::from(json) };
-        read_json(self.request(method, path, body).await?).await
+        let sent_bytes = json.len();
+        let request = json_request(method, path, if json == b"null" { Body::empty() } else { Body::from(json) })?;
+        let mut sender = self.reuse_or_open().await?;
+        // A route that refuses may not have read the body, and then the other end closes the substream.
+        let answer = read_body(unless_refused(exchange(&mut sender, request).await?).await?).await?;
+        if sent_bytes.max(answer.len()) <= MAX_REUSED_BYTES
+            && let Ok(mut idle) = self.idle.lock()
+            && idle.len() < MAX_IDLE
+        {
+            idle.push(sender);
+        }
+        parse(&answer)
     }
 }
 
+fn json_request(method: Method, path: &str, body: Body) -> Result<Request<Body>, Error> {
+    Request::builder()
+        .method(method)
+        .uri(path)
+        .header(header::CONTENT_TYPE, "application/json")
+        .body(body)
+        .map_err(garbled)
+}
+
+async fn exchange(sender: &mut SendRequest<Body>, mut request: Request<Body>) -> Result<Response<Body>, Error> {
+    request.headers_mut().entry(header::HOST).or_insert(HeaderValue::from_static("link"));
+    Ok(sender.send_request(request).await.map_err(|_| Error::Down)?.map(Body::new))
+}
+
+async fn unless_refused(response: Response<Body>) -> Result<Response<Body>, Error> {
+    if response.status().is_success() { Ok(response) } else { Err(Error::Refused(read_json(response).await?)) }
+}
+
 pub async fn read_json<T: DeserializeOwned>(response: Response<Body>) -> Result<T, Error> {
-    let bytes = axum::body::to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|_| Error::Down)?;
-    serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes }).map_err(garbled)
+    parse(&read_body(response).await?)
+}
+
+async fn read_body(response: Response<Body>) -> Result<Bytes, Error> {
+    axum::body::to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.map_err(|_| Error::Down)
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(if json.is_empty() { b"null" } else { json }).map_err(garbled)
 }
 
 pub fn garbled(cause: impl ToString) -> Error {
@@ -144,7 +199,7 @@ async fn drive(
     config.set_max_num_streams(MAX_STREAMS).set_max_connection_receive_window(Some(MAX_STREAMS * 256 * 1024));
     // This size lets a typical model call fit in one frame.
     config.set_split_send_size(128 << 10);
-    let mut connection = yamux::Connection::new(stream.compat(), config, mode);
+    let mut connection = yamux::Connection::new(Buffered::new(stream).compat(), config, mode);
     let over = CancellationToken::new();
     let _end_handlers = over.drop_guard_ref();
     let mut waiting = None;
@@ -212,6 +267,18 @@ mod tests {
             }
         });
         futures::future::join_all(calls).await;
+    }
+
+    #[tokio::test]
+    async fn only_a_small_call_that_succeeds_leaves_its_substream_for_the_next() {
+        let (gateway, _runner) = pair();
+        let (small, large) = ("x".to_owned(), "x".repeat(1 << 20));
+        for (path, text, kept) in [("/echo", &small, 1), ("/echo", &small, 1), ("/echo", &large, 0)] {
+            assert_eq!(gateway.call::<String>(Method::POST, path, text).await.unwrap(), *text);
+            assert_eq!(gateway.idle.lock().unwrap().len(), kept);
+        }
+        assert!(gateway.call::<()>(Method::POST, "/refuse", &small).await.is_err());
+        assert!(gateway.idle.lock().unwrap().is_empty());
     }
 
     #[tokio::test]

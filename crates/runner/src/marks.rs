@@ -62,11 +62,13 @@ fn identity(agent: &Agent) -> serde_json::Value {
 pub struct Marks {
     file: PathBuf,
     last: Option<(TurnId, Mark)>,
+    /// The head as this process has last written it.
+    written_head: Option<serde_json::Value>,
 }
 
 impl Marks {
     pub fn new(file: PathBuf) -> Self {
-        Self { file, last: None }
+        Self { file, last: None, written_head: None }
     }
 
     pub fn find(&self, turn: &TurnId) -> Option<Mark> {
@@ -86,10 +88,15 @@ impl Marks {
 
     /// Appends a mark. If `turn` is none, this only moves the head.
     pub fn record(&mut self, turn: Option<TurnId>, mark: Option<Mark>) {
-        let line = Mark::line(turn.as_ref(), mark.as_ref());
-        if let Err(error) = self.append(&line) {
+        let head = serde_json::json!(mark);
+        if turn.is_none() && self.written_head.as_ref() == Some(&head) {
+            return;
+        }
+        let appended = self.append(&Mark::line(turn.as_ref(), mark.as_ref()));
+        if let Err(error) = &appended {
             tracing::warn!("cannot write {}: {error}", self.file.display());
         }
+        self.written_head = appended.is_ok().then_some(head);
         self.last = turn.zip(mark).or(self.last.take());
     }
 

@@ -2,15 +2,21 @@
 
 use std::time::Duration;
 
+use axum::extract::Request;
+use axum::response::Response;
 use futures::{SinkExt, StreamExt};
-use moorage_link::websocket::WebSocket;
+use moorage_link::RunnerClient;
+use moorage_link::websocket::{self, WebSocket};
+use moorage_protocol::failure::Failure;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
-use crate::api::AppState;
+use crate::api::{ApiError, AppState};
+use crate::id::SessionId;
+use crate::session::RunnerAccess;
 
 /// How long the agent may take to start, and a client to take a message.
 pub const PATIENCE: Duration = Duration::from_mins(2);
@@ -25,8 +31,32 @@ pub struct Texts<C, R> {
     pub own: mpsc::Receiver<String>,
 }
 
+/// Answers a request for a WebSocket, and joins that to the one which `connect` opens. The session stays live meanwhile.
+pub async fn open<F: Future<Output = Result<WebSocket, moorage_link::Error>>>(
+    state: AppState,
+    session: &SessionId,
+    request: Request,
+    connect: impl FnOnce(RunnerClient) -> F,
+    texts: Texts<
+        impl FnMut(&str) -> Result<String, &'static str> + Send + 'static,
+        impl FnMut(&str) -> Option<String> + Send + 'static,
+    >,
+) -> Result<Response, ApiError> {
+    let (response, client) = websocket::accept(request)?;
+    let guard = state.sessions.borrow(session, RunnerAccess::Run).await?;
+    let runner = timeout(PATIENCE, connect(guard.link.clone())).await.unwrap_or(Err(moorage_link::Error::Down));
+    let runner = runner.map_err(Failure::from)?;
+    tokio::spawn(async move {
+        if let Some(client) = client.await {
+            relay(&state, client, runner, texts).await;
+        }
+        drop(guard);
+    });
+    Ok(response)
+}
+
 /// Each direction goes at its own pace, so that a long paste cannot block the echo that it causes.
-pub async fn relay(
+async fn relay(
     state: &AppState,
     client: WebSocket,
     runner: WebSocket,

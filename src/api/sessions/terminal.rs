@@ -3,7 +3,7 @@
 use axum::extract::{Request, State};
 use axum::http::{Extensions, HeaderMap};
 use axum::response::Response;
-use moorage_link::websocket;
+use moorage_link::RunnerClient;
 use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::terminal::{
     MAX_WAITING_PROMPTS, Resize, TerminalControl, TtyControl, TtyExit, TtyStart, TypedPrompt,
@@ -11,10 +11,9 @@ use moorage_protocol::terminal::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 
-use super::relay::{PATIENCE, Texts, relay};
+use super::relay::{self, Texts};
 use super::{InPath, Session};
 use crate::access::{Caller, TICKET_LIFE};
 use crate::api::{ApiError, AppState, ErrorBody, Json, Path, Query, auth, cutoff};
@@ -59,25 +58,16 @@ pub async fn open_terminal(
     request: Request,
 ) -> Result<Response, ApiError> {
     let (caller, session) = admit(&state, request.headers(), request.extensions(), &id, ticket).await?;
-    let (response, client) = websocket::accept(request)?;
-    let guard = state.sessions.borrow(&session.id, RunnerAccess::Run).await?;
-    let runner = timeout(PATIENCE, guard.link.terminal()).await.unwrap_or(Err(moorage_link::Error::Down));
-    let runner = runner.map_err(Failure::from)?;
     let (prompts, typed) = mpsc::channel(MAX_WAITING_PROMPTS + 1);
     let (ends, own) = mpsc::channel(MAX_WAITING_PROMPTS + 1);
-    tokio::spawn(run_prompts(state.sessions.clone(), caller, session.id, typed, ends));
+    tokio::spawn(run_prompts(state.sessions.clone(), caller, session.id.clone(), typed, ends));
     let of_client = |text: &str| rewrite::<Resize>(text).ok_or("Keys are binary messages; text is for a size.");
     let of_runner = move |text: &str| {
         let _ = prompts.try_send(serde_json::from_str(text).ok()?);
         None
     };
-    tokio::spawn(async move {
-        if let Some(client) = client.await {
-            relay(&state, client, runner, Texts { of_client, of_runner, own }).await;
-        }
-        drop(guard);
-    });
-    Ok(response)
+    let connect = |link: RunnerClient| async move { link.terminal().await };
+    relay::open(state, &session.id, request, connect, Texts { of_client, of_runner, own }).await
 }
 
 /// Run a program in a terminal of its own, as a WebSocket. The session wakes, and stays live while it is open.
@@ -94,10 +84,6 @@ pub async fn open_exec(
     request: Request,
 ) -> Result<Response, ApiError> {
     let (_, session) = admit(&state, request.headers(), request.extensions(), &id, ticket).await?;
-    let (response, client) = websocket::accept(request)?;
-    let guard = state.sessions.borrow(&session.id, RunnerAccess::Run).await?;
-    let runner = timeout(PATIENCE, guard.link.tty()).await.unwrap_or(Err(moorage_link::Error::Down));
-    let runner = runner.map_err(Failure::from)?;
     let mut is_first = true;
     let of_client = move |text: &str| {
         if std::mem::take(&mut is_first) {
@@ -108,13 +94,7 @@ pub async fn open_exec(
         }
     };
     let texts = Texts { of_client, of_runner: rewrite::<TtyExit>, own: mpsc::channel(1).1 };
-    tokio::spawn(async move {
-        if let Some(client) = client.await {
-            relay(&state, client, runner, texts).await;
-        }
-        drop(guard);
-    });
-    Ok(response)
+    relay::open(state, &session.id, request, |link| async move { link.tty().await }, texts).await
 }
 
 async fn admit(

@@ -22,6 +22,7 @@ pub struct Setup {
     data: PathBuf,
     env: Vec<(String, String)>,
     has_provider: bool,
+    binary: PathBuf,
 }
 
 /// Derefs to a `Client` with the admin key. Dropping it stops its sessions, and prints its log if the test failed.
@@ -39,8 +40,8 @@ pub struct Gateway {
 impl Setup {
     pub fn new() -> Self {
         let dir = tempfile::Builder::new().prefix("moorage-").tempdir().unwrap();
-        Self { model: Model::start(), data: dir.path().join("data"), dir, env: Vec::new(), has_provider: true }
-            .config("")
+        let (data, binary) = (dir.path().join("data"), MOORAGE.into());
+        Self { model: Model::start(), data, dir, env: Vec::new(), has_provider: true, binary }.config("")
     }
 
     /// Lays `toml` over the defaults, key by key: the scripted provider, the cached Claude Code and bubblewrap.
@@ -57,6 +58,13 @@ impl Setup {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Runs another build of `moorage`.
+    #[allow(dead_code, reason = "the benchmarks use it")]
+    pub fn binary(mut self, path: impl Into<PathBuf>) -> Self {
+        self.binary = path.into();
         self
     }
 
@@ -106,7 +114,7 @@ impl Setup {
     }
 
     fn program(&self) -> Command {
-        let mut command = Command::new(MOORAGE);
+        let mut command = Command::new(&self.binary);
         command.env_clear().current_dir(self.dir()).env("HOME", self.dir()).env("MOORAGE_API_KEY", ADMIN_KEY);
         command.env("PATH", std::env::var_os("PATH").unwrap()).envs(self.env.iter().cloned());
         command

@@ -10,6 +10,7 @@ mod tree;
 mod walk;
 
 use std::io::{self, BufWriter};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -24,19 +25,36 @@ use moorage_protocol::files::Tree;
 use moorage_protocol::place;
 use parking_lot::Mutex;
 
-use self::tree::Directory;
+use self::tree::{Directory, file_time_now};
 use self::walk::Walk;
 use crate::workspace::{LinkFailure, blocking_body, blocking_reader};
 
 /// Above either of these, a fork's workspace is worth a sandbox of its own that clones it.
 const MANY_ENTRIES: usize = 1000;
 const MANY_BYTES: u64 = 32 << 20;
+/// Looking at this many entries takes less time than handing the work to another thread.
+const FEW_ENTRIES: usize = 64;
 
 /// What the last walk has found. The next one hashes only what has changed since.
 #[derive(Default)]
 struct Cache {
     workspace: Directory,
     home: Directory,
+    /// The last snapshot, if it has the workspace and only a few entries.
+    small: Option<Snapshot>,
+}
+
+impl Cache {
+    /// The last snapshot, if it is quick to tell that it still holds.
+    fn unchanged_snapshot(&self) -> Option<Snapshot> {
+        let now = file_time_now();
+        let is_unchanged = |tree: Tree, cached: &Directory| {
+            cached.is_unchanged(rustix::fs::CWD, tree.path().as_os_str().as_bytes(), now)
+        };
+        self.small
+            .clone()
+            .filter(|_| is_unchanged(Tree::Workspace, &self.workspace) && is_unchanged(Tree::Home, &self.home))
+    }
 }
 
 type Shared = State<Arc<Mutex<Cache>>>;
@@ -53,15 +71,22 @@ pub fn router() -> Router {
 }
 
 async fn snapshot(State(cache): Shared, Json(with_workspace): Json<bool>) -> Result<Json<Snapshot>, LinkFailure> {
+    if with_workspace && let Some(same) = cache.try_lock().and_then(|cache| cache.unchanged_snapshot()) {
+        return Ok(Json(same));
+    }
     blocking("The files cannot be checkpointed", move || {
         let cache = &mut *cache.lock();
+        cache.small = None;
         let mut walk = Walk::new(Tree::Workspace.path(), |_| false);
         let workspace = if with_workspace { walk.run(&mut cache.workspace)? } else { ObjectId::empty_directory() };
         let is_large = walk.entries > MANY_ENTRIES || walk.bytes > MANY_BYTES || walk.has_ignored;
         let mut of_home = Walk::new(Tree::Home.path(), crate::home::is_agent_record);
         let home = of_home.run(&mut cache.home)?;
+        let is_small = with_workspace && walk.entries + of_home.entries <= FEW_ENTRIES;
         let skipped = [walk.skipped, of_home.skipped].concat();
-        Ok(Json(Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large }))
+        let snapshot = Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large };
+        cache.small = is_small.then(|| snapshot.clone());
+        Ok(Json(snapshot))
     })
     .await
 }

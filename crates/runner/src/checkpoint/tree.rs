@@ -112,6 +112,16 @@ impl Directory {
         });
     }
 
+    /// Whether nothing from here down has changed since it was hashed. Unlike a walk, this lists and reads nothing.
+    pub fn is_unchanged(&self, parent: BorrowedFd, name: &[u8], now: (i64, u32)) -> bool {
+        let Ok(handle) = open(parent, name, OFlags::DIRECTORY) else { return false };
+        let is_unchanged_below = |node: &Node| match &node.content {
+            Content::Directory(inner) => inner.is_unchanged(handle.as_fd(), &node.name, now),
+            _ => true,
+        };
+        self.id.is_some() && self.is_same(handle.as_fd(), now) && self.children.iter().all(is_unchanged_below)
+    }
+
     fn is_same(&self, handle: BorrowedFd, now: (i64, u32)) -> bool {
         let has_stamp =
             |name: &[u8], old: Stamp| stat(handle, name).is_ok_and(|it| old.proves_unchanged(Stamp::of(&it, now)));
@@ -146,6 +156,12 @@ pub fn rule_stamps(handle: BorrowedFd, has: impl Fn(&[u8]) -> bool, now: (i64, u
     let files = [(".gitignore", ".gitignore"), (".git", ".git/index"), (".git", ".git/info/exclude")];
     let present = files.iter().filter(|(name, _)| has(name.as_bytes()));
     present.map(|(_, file)| stat(handle, file.as_bytes()).ok().map(|stat| Stamp::of(&stat, now))).collect()
+}
+
+/// The kernel's coarse clock, which file times come from.
+pub fn file_time_now() -> (i64, u32) {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+    (now.tv_sec, now.tv_nsec as u32)
 }
 
 pub fn are_settled(stamps: &[Option<Stamp>]) -> bool {

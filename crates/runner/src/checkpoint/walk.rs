@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FileType, OFlags, StatxAttributes};
 use rustix::io::Errno;
 
 use super::ignored::Repository;
-use super::tree::{Content, Directory, Node, Reason, Stamp, are_settled, open, rule_stamps, stat};
+use super::tree::{Content, Directory, Node, Reason, Stamp, are_settled, file_time_now, open, rule_stamps, stat};
 
 const MAX_DEPTH: usize = 200;
 
@@ -21,7 +21,6 @@ pub struct Walk<'a> {
     root: &'a Path,
     /// Says which paths below the root are no part of a checkpoint.
     is_excluded: fn(&Path) -> bool,
-    /// The kernel's coarse clock, which file times come from.
     started: (i64, u32),
     pub entries: usize,
     pub bytes: u64,
@@ -33,8 +32,7 @@ pub struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     pub fn new(root: &'a Path, is_excluded: fn(&Path) -> bool) -> Self {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
-        let started = (now.tv_sec, now.tv_nsec as u32);
+        let started = file_time_now();
         Self { root, is_excluded, started, entries: 0, bytes: 0, has_ignored: false, skipped: Vec::new(), skips: 0 }
     }
 
@@ -298,6 +296,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let root = scratch.path();
         let walk = |cache: &mut Directory| Walk::new(root, |_| false).run(cache).unwrap();
+        let is_unchanged = |cache: &Directory| cache.is_unchanged(CWD, root.as_os_str().as_bytes(), file_time_now());
         let (mut cache, mut seen) = (Directory::default(), HashSet::new());
         let steps: [&dyn Fn() -> io::Result<()>; 7] = [
             &|| fs::create_dir_all(root.join("a/b")),
@@ -312,11 +311,13 @@ mod tests {
         for step in steps {
             // Only a stamp from an earlier tick of the clock proves anything, so half of the steps get such stamps.
             if seen.len() % 2 == usize::from(is_odd) {
-                let started = Walk::new(root, |_| false).started;
-                while Walk::new(root, |_| false).started == started {}
+                let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+                while file_time_now() <= (now.tv_sec, now.tv_nsec as u32) {}
                 walk(&mut cache);
+                assert!(is_unchanged(&cache));
             }
             step().unwrap();
+            assert!(!is_unchanged(&cache));
             let id = walk(&mut cache);
             assert!(id == walk(&mut Directory::default()) && id == walk(&mut cache) && seen.insert(id));
         }

@@ -22,15 +22,15 @@ const INTERVAL: Duration = Duration::from_millis(200);
 /// How long the runner waits for a check that it has asked for.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
-/// In the runner, a socket to each of the watchdog's threads.
-static THREADS: OnceLock<[UnixStream; 2]> = OnceLock::new();
+/// In the runner, its socket to the watchdog.
+static SOCKET: OnceLock<UnixStream> = OnceLock::new();
 
 /// It is made before the first process forks.
 pub struct Watchdog {
     processes: Arc<ProcessCheck>,
     disk: DiskCheck,
-    own_ends: [UnixStream; 2],
-    runner_ends: [UnixStream; 2],
+    own_end: UnixStream,
+    runner_end: UnixStream,
 }
 
 /// The watchdog once its threads run.
@@ -38,30 +38,28 @@ pub struct Watching(Arc<ProcessCheck>);
 
 impl Watchdog {
     pub fn new(confinement: &Confinement) -> io::Result<Self> {
-        let (first, second) = (UnixStream::pair()?, UnixStream::pair()?);
+        let (own_end, runner_end) = UnixStream::pair()?;
         Ok(Self {
             processes: Arc::new(ProcessCheck::new(confinement)?),
             disk: DiskCheck::new(confinement),
-            own_ends: [first.0, second.0],
-            runner_ends: [first.1, second.1],
+            own_end,
+            runner_end,
         })
     }
 
     /// In the first process. Measuring the disk can take seconds, so it has a thread of its own.
     pub fn start(self) -> io::Result<Watching> {
-        let Self { processes, mut disk, own_ends: [for_processes, for_disk], .. } = self;
-        let checked = processes.clone();
-        spawn(for_processes, move || checked.check().map(|()| INTERVAL))?;
-        spawn(for_disk, move || disk.check())?;
+        let Self { processes, disk, own_end, .. } = self;
+        let (at_intervals, on_request) = (processes.clone(), processes.clone());
+        std::thread::Builder::new().spawn(move || watch_processes(&at_intervals))?;
+        std::thread::Builder::new().spawn(move || watch_disk(disk, &on_request, own_end))?;
         Ok(Watching(processes))
     }
 
     /// In the runner.
     pub fn connect(self) -> io::Result<()> {
-        for socket in &self.runner_ends {
-            socket.set_nonblocking(true)?;
-        }
-        THREADS.get_or_init(|| self.runner_ends);
+        self.runner_end.set_nonblocking(true)?;
+        SOCKET.get_or_init(|| self.runner_end);
         Ok(())
     }
 }
@@ -73,38 +71,42 @@ impl Watching {
     }
 }
 
-/// Runs `check` after each pause that it gives, and whenever the runner asks.
-fn spawn(
-    mut runner: UnixStream,
-    mut check: impl FnMut() -> Result<Duration, Breach> + Send + 'static,
-) -> io::Result<()> {
-    let watch = move || {
-        let mut request = None;
-        loop {
-            let pause = check().unwrap_or_else(|breach| std::process::exit(breach as i32));
-            if let Some(number) = request.take() {
-                let _ = runner.write_all(&[number]);
-            }
-            let mut number = [0];
-            match runner.set_read_timeout(Some(pause)).and_then(|()| runner.read(&mut number)) {
-                Ok(1) => request = Some(number[0]),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                _ => std::thread::sleep(pause),
-            }
+fn watch_processes(processes: &ProcessCheck) {
+    loop {
+        or_exit(processes.check());
+        std::thread::sleep(INTERVAL);
+    }
+}
+
+/// Checks the disk after each pause that it gives, and all the limits whenever the runner asks.
+fn watch_disk(mut disk: DiskCheck, processes: &ProcessCheck, mut runner: UnixStream) {
+    let mut request = None;
+    loop {
+        let pause = or_exit(disk.check());
+        if let Some(number) = request.take() {
+            or_exit(processes.check());
+            let _ = runner.write_all(&[number]);
         }
-    };
-    std::thread::Builder::new().spawn(watch).map(drop)
+        let mut number = [0];
+        match runner.set_read_timeout(Some(pause)).and_then(|()| runner.read(&mut number)) {
+            Ok(1) => request = Some(number[0]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            _ => std::thread::sleep(pause),
+        }
+    }
+}
+
+fn or_exit<T>(checked: Result<T, Breach>) -> T {
+    checked.unwrap_or_else(|breach| std::process::exit(breach as i32))
 }
 
 /// Has the limits checked now. The runner calls this before it reports a result, so that work which passed a limit ends
 /// with that cause, and does not seem to have finished just before the next check.
 pub async fn check_now() {
-    static LAST_REQUEST: Mutex<u8> = Mutex::const_new(0);
-    let Some([for_processes, for_disk]) = THREADS.get() else { return };
+    static REQUESTS: Mutex<Requests> = Mutex::const_new(Requests { socket: None, last: 0 });
+    let Some(socket) = SOCKET.get() else { return };
     let checked = async {
-        let mut number = LAST_REQUEST.lock().await;
-        *number = number.wrapping_add(1);
-        if tokio::try_join!(request_check(for_processes, *number), request_check(for_disk, *number)).is_err() {
+        if REQUESTS.lock().await.send(socket).await.is_err() {
             // The first process is exiting, and the kernel is about to kill this one.
             std::future::pending::<()>().await;
         }
@@ -112,10 +114,24 @@ pub async fn check_now() {
     let _ = tokio::time::timeout(ANSWER_LIMIT, checked).await;
 }
 
-async fn request_check(thread: &UnixStream, number: u8) -> io::Result<()> {
-    let mut thread = tokio::net::UnixStream::from_std(thread.try_clone()?)?;
-    thread.write_u8(number).await?;
-    // The answer to an earlier request that took too long may come first.
-    while thread.read_u8().await? != number {}
-    Ok(())
+/// The runner's requests for a check, which are numbered.
+struct Requests {
+    /// It is registered with the runtime at the first request.
+    socket: Option<tokio::net::UnixStream>,
+    last: u8,
+}
+
+impl Requests {
+    /// Sends one, and waits for its answer.
+    async fn send(&mut self, socket: &UnixStream) -> io::Result<()> {
+        let socket = match &mut self.socket {
+            Some(registered) => registered,
+            none => none.insert(tokio::net::UnixStream::from_std(socket.try_clone()?)?),
+        };
+        self.last = self.last.wrapping_add(1);
+        socket.write_u8(self.last).await?;
+        // The answer to an earlier request that took too long may come first.
+        while socket.read_u8().await? != self.last {}
+        Ok(())
+    }
 }

@@ -25,6 +25,8 @@ const COMMAND_FILE: &str = "/tmp/.moorage-command";
 const START: &str = "command -v bash >/dev/null && exec bash --noprofile --norc --noediting +o history -i; exec sh -i";
 /// The time between the steps of an interrupt: Ctrl+C, killing the job, killing the shell.
 const INTERRUPT_STEP: Duration = Duration::from_millis(500);
+/// Programs write a line at a time. Output that comes within this time is one event, unless the command ends first.
+const GATHER_TIME: Duration = Duration::from_millis(5);
 
 pub struct Shell {
     agent: Agent,
@@ -60,6 +62,7 @@ impl Shell {
 
         let halt = reply.halt();
         let (mut steps, mut next_step) = (0, Instant::now());
+        let (mut gathered, mut send_at) = (String::new(), Instant::now());
         let status = loop {
             tokio::select! {
                 biased;
@@ -74,10 +77,14 @@ impl Shell {
                     }
                     (steps, next_step) = (steps + 1, Instant::now() + INTERRUPT_STEP);
                 }
+                () = sleep_until(send_at), if !gathered.is_empty() => reply.text(&std::mem::take(&mut gathered)).await,
                 Some(chunk) = chunks.recv() => {
                     let (text, status) = output.read(&chunk);
+                    if gathered.is_empty() {
+                        send_at = Instant::now() + GATHER_TIME;
+                    }
                     if !halt.is_cancelled() {
-                        reply.text(&text).await;
+                        gathered += &text;
                     }
                     if let Some(status) = status {
                         break status;
@@ -86,6 +93,7 @@ impl Shell {
                 exit = terminal.exited() => break exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)),
             }
         };
+        reply.text(&gathered).await;
         self.terminal = Some(terminal);
         Ok((!halt.is_cancelled()).then_some(status))
     }

@@ -30,11 +30,11 @@ impl Output {
     }
 
     /// Returns the line to type to run `file`. The shell's prompt is set to an end marker too, because Ctrl+C and some
-    /// errors make the shell skip the rest of the line.
+    /// errors make the shell skip the rest of the line. A line that has printed its own end marker clears the prompt.
     pub fn line_that_runs(&self, file: &str) -> String {
         let marker = &self.marker;
         let print = |what| format!(r#"{{ command printf '\033{marker}%s\007' {what} >/dev/tty; }} 2>/dev/null"#);
-        format!("PS1='{ESC}{marker}$?\x07'; {}; command . {file} </dev/null; {}\n", print("begin"), print("$?"))
+        format!("PS1='{ESC}{marker}$?\x07'; {}; command . {file} </dev/null; {} && PS1=\n", print("begin"), print("$?"))
     }
 
     pub fn has_begun(&self) -> bool {
