@@ -107,7 +107,7 @@ impl ApiError {
             Code::FileExists => StatusCode::PRECONDITION_FAILED,
             Code::RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Code::TooManySessions | Code::RateLimitExceeded | Code::KeyQuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
-            Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+            Code::Internal | Code::Unknown => StatusCode::INTERNAL_SERVER_ERROR,
             Code::ProviderAuth
             | Code::ProviderRefused
             | Code::ProviderError

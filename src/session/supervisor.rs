@@ -7,6 +7,7 @@ use axum::Router;
 use futures::{FutureExt, TryStreamExt};
 use moorage_link::{Error as LinkError, RunnerClient};
 use moorage_protocol::exit::Exit;
+use moorage_protocol::failure::Code;
 use moorage_protocol::mcp::{McpStatus, StatusQuery};
 use moorage_protocol::turn::{Event, Settings};
 use moorage_protocol::wire::{Agent, Hello, JournalEntry};
@@ -318,7 +319,14 @@ async fn set_agent(
     settings: &mut watch::Receiver<Settings>,
 ) -> Result<(), LinkError> {
     let settings = settings.borrow_and_update().clone();
-    link.set_agent(&Agent { settings, ..agent.clone() }).await
+    match link.set_agent(&Agent { settings, ..agent.clone() }).await {
+        // A runner of an older version finishes its turn, takes no other, and is replaced once it is idle.
+        Err(LinkError::Refused(failure)) if failure.code == Code::UnsupportedParameter => {
+            tracing::warn!("{failure}");
+            Ok(())
+        }
+        told => told,
+    }
 }
 
 async fn pass_settings_on(link: &RunnerClient, agent: &Agent, settings: &mut watch::Receiver<Settings>) -> LinkError {

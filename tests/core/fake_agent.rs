@@ -4,7 +4,8 @@
 //! tool. Any other message is written to the workspace as a file's name, and gets a reply that no other turn has. After
 //! that, one that starts with `hold` waits for [`FakeAgents::release`], `hold and flood` then says 5 MB more,
 //! `hold and ask` asks for an approval first, and one that starts with `crash` fails. `call` ends with the client's
-//! calls `a` and `b`. A running turn takes only the messages that start with `steer`.
+//! calls `a` and `b`. A running turn takes only the messages that start with `steer`. One that starts with `newer:` goes on
+//! with a list of events, which are reported as they are written.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::StatusCode;
 use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use futures::StreamExt;
@@ -27,7 +29,7 @@ use moorage_protocol::exit::Exit;
 use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::{Approval, Event, Message, Outcome, Settings, StopReason, ToolCall};
-use moorage_protocol::wire::{Exec, Executed, Hello, JournalEntry, StartTurn, StartTurnResult, Steer};
+use moorage_protocol::wire::{Exec, Executed, Hello, StartTurn, StartTurnResult, Steer};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{RwLock, Semaphore, watch};
@@ -59,13 +61,15 @@ pub struct FakeAgents {
     pub copying: Arc<RwLock<()>>,
     /// The same for checkpoints.
     pub walking: Arc<RwLock<()>>,
+    /// How often runners are still to refuse their agent, as one of an older version does.
+    pub refusals: Arc<Semaphore>,
 }
 
 struct Runner {
     agents: FakeAgents,
     disk: Arc<Mutex<Disk>>,
-    journal: Mutex<(u64, mpsc::UnboundedSender<JournalEntry>)>,
-    unread: Mutex<Option<mpsc::UnboundedReceiver<JournalEntry>>>,
+    journal: Mutex<(u64, mpsc::UnboundedSender<Value>)>,
+    unread: Mutex<Option<mpsc::UnboundedReceiver<Value>>>,
     interrupt: Mutex<CancellationToken>,
 }
 
@@ -82,6 +86,7 @@ impl FakeAgents {
             releases: Arc::new(Semaphore::new(0)),
             copying: Arc::default(),
             walking: Arc::default(),
+            refusals: Arc::new(Semaphore::new(0)),
         }
     }
 
@@ -118,14 +123,18 @@ impl FakeAgents {
 }
 
 impl Runner {
-    fn report(&self, turn: &TurnId, event: Event) {
+    fn report(&self, turn: &TurnId, event: impl serde::Serialize) {
         let (number, journal) = &mut *self.journal.lock();
         *number += 1;
-        let _ = journal.unbounded_send(JournalEntry { number: *number, turn: Some(turn.clone()), event });
+        let _ = journal.unbounded_send(json!({"number": *number, "turn": turn, "event": event}));
     }
 
     async fn run(self: Arc<Self>, turn: TurnId, mut context: Vec<String>, interrupt: CancellationToken) {
         let said = context.last().unwrap().clone();
+        if let Some(events) = said.strip_prefix("newer:") {
+            serde_json::from_str::<Vec<Value>>(events).unwrap().iter().for_each(|event| self.report(&turn, event));
+            return;
+        }
         let acted = !["hi", "fail"].contains(&said.as_str());
         let text = if acted { format!("reply {turn}") } else { "hello".into() };
         if acted {
@@ -161,6 +170,13 @@ impl Runner {
 
 type Shared = State<Arc<Runner>>;
 
+async fn set_agent(State(runner): Shared) -> Result<(), (StatusCode, Json<Failure>)> {
+    if runner.agents.refusals.forget_permits(1) == 0 {
+        return Ok(());
+    }
+    Err((StatusCode::UNPROCESSABLE_ENTITY, Json(Failure::new(Code::UnsupportedParameter, "It is too new."))))
+}
+
 async fn start_turn(State(runner): Shared, Json(request): Json<StartTurn>) -> Json<StartTurnResult> {
     let disk = runner.disk.lock();
     let known = request.after.as_ref().map_or(Some(Vec::new()), |after| disk.home.get(after).cloned());
@@ -182,7 +198,7 @@ async fn steer(State(runner): Shared, Path(turn): Path<TurnId>, Json(message): J
 
 async fn journal(State(runner): Shared) -> Body {
     let entries = runner.unread.lock().take().unwrap();
-    Body::from_stream(entries.map(|entry| Ok::<_, Infallible>(format!("{}\n", json!(entry)))))
+    Body::from_stream(entries.map(|entry| Ok::<_, Infallible>(format!("{entry}\n"))))
 }
 
 async fn pack(State(runner): Shared, Path(tree): Path<String>) -> Json<Value> {
@@ -251,7 +267,7 @@ impl Backend for FakeAgents {
         let hello = Hello { version: VERSION.into(), last_turn: None, earlier_turns: Vec::new() };
         let router = Router::new()
             .route("/hello", get(async move || Json(hello)))
-            .route("/agent", put(async || ()))
+            .route("/agent", put(set_agent))
             .route("/agent/warm", post(async || ()))
             .route("/turns", post(start_turn))
             .route("/turns/{id}/interrupt", post(async |State(runner): Shared| runner.interrupt.lock().cancel()))

@@ -19,3 +19,4 @@ mod property;
 mod resending;
 mod socket;
 mod turns;
+mod versions;

@@ -58,4 +58,7 @@ pub enum DelegationAction {
     Interrupted,
     Stopped,
     Merged,
+    /// An action of a newer version.
+    #[serde(other)]
+    Unknown,
 }

@@ -69,6 +69,9 @@ pub enum Code {
     StorageFull,
     ShuttingDown,
     Internal,
+    /// A code of a newer version. The message still says what has failed.
+    #[serde(other)]
+    Unknown,
 }
 
 /// A failure with its cause. The message says what failed and what to do next.

@@ -34,6 +34,7 @@ pub enum FileKind {
     Directory,
     Symlink,
     /// A fifo, a socket or a device.
+    #[serde(other)]
     Other,
 }
 

@@ -28,6 +28,8 @@ pub enum TerminalControl {
     Resize(Resize),
     /// The turn of the oldest [`TypedPrompt`] that is unanswered has ended, or was refused.
     PromptEnd {
+        // Without this, a message of a newer version would pass for one whose `failure` is missing.
+        #[serde(deserialize_with = "Option::deserialize")]
         failure: Option<String>,
     },
 }

@@ -1,4 +1,8 @@
-//! The bodies that cross the link. A runner may be older than its gateway, so a new field needs a default.
+//! The bodies that cross the link.
+//!
+//! In a rolling upgrade, a runner may be older or newer than its gateway. So a new field needs a default, and each enum
+//! that a runner sends has a variant for the names that this version does not know. The enums in a gateway's requests
+//! have none, because a runner must not guess what it is to do. It refuses such a request and goes on running.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -208,6 +212,8 @@ pub enum StartTurnResult {
     /// The journal will have the turn's events, and then exactly one result, whatever goes wrong.
     Accepted,
     /// The runner has no context for `after`. Nothing ran; send the request again with an earlier `after` and a `history`.
+    // An answer of a newer version is read as this one, which is safe because no turn is accepted twice.
+    #[serde(other)]
     NeedsHistory,
 }
 
@@ -257,4 +263,30 @@ pub struct Executed {
     /// Whether output beyond 1 MiB a stream was dropped.
     pub truncated: bool,
     pub timed_out: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::delegation::DelegationAction;
+    use crate::failure::{Code, Failure};
+    use crate::files::FileKind;
+    use crate::mcp::ServerState;
+    use crate::turn::StopReason;
+
+    #[test]
+    fn a_name_of_a_newer_version_is_read_but_a_broken_event_is_not() {
+        let new = || json!("from_the_future");
+        assert_eq!(from_value::<Event>(json!({"type": new(), "more": [1]})).unwrap(), Event::Unknown);
+        let failure = from_value::<Failure>(json!({"code": new(), "message": "Why."})).unwrap();
+        assert_eq!(failure, Failure::new(Code::Unknown, "Why."));
+        assert_eq!(from_value::<StopReason>(new()).unwrap(), StopReason::Failed);
+        assert_eq!(from_value::<StartTurnResult>(new()).unwrap(), StartTurnResult::NeedsHistory);
+        assert_eq!(from_value::<FileKind>(new()).unwrap(), FileKind::Other);
+        assert_eq!(from_value::<ServerState>(new()).unwrap(), ServerState::Unknown);
+        assert_eq!(from_value::<DelegationAction>(new()).unwrap(), DelegationAction::Unknown);
+        assert!(from_value::<Event>(json!({"type": "text"})).is_err());
+    }
 }

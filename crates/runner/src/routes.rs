@@ -61,7 +61,9 @@ async fn set_agent(
     State(turns): Runner,
     agent: Result<Json<Agent>, JsonRejection>,
 ) -> Result<StatusCode, ErrorResponse> {
-    let (Json(mut agent), context) = (agent.map_err(unreadable)?, &turns.context);
+    // The agent that could not be read may have fewer rights than the present one.
+    let Json(mut agent) = agent.map_err(unreadable).inspect_err(|_| turns.unset_agent())?;
+    let context = &turns.context;
     if agent.proxy {
         super::proxy::start(&context.uplink).await;
     }
@@ -155,7 +157,23 @@ async fn run_detached<T: Send + 'static>(
 }
 
 fn unreadable(rejection: JsonRejection) -> ErrorResponse {
-    let too_large = rejection.status() == StatusCode::PAYLOAD_TOO_LARGE;
-    let code = if too_large { Code::RequestTooLarge } else { Code::Internal };
-    (rejection.status(), Json(Failure::new(code, format!("The runner cannot read the request: {rejection}"))))
+    let code = match rejection.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => Code::RequestTooLarge,
+        // It is JSON, so it comes from a gateway of another version.
+        StatusCode::UNPROCESSABLE_ENTITY => Code::UnsupportedParameter,
+        _ => Code::Internal,
+    };
+    let message = format!("The session's runner, of version {VERSION}, cannot read the request: {rejection}");
+    (rejection.status(), Json(Failure::new(code, message)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_of_a_newer_version_is_unsupported() {
+        let rejection = Json::<Agent>::from_bytes(br#"{"driver": "from-the-future"}"#).unwrap_err();
+        assert_eq!(unreadable(rejection).1.code, Code::UnsupportedParameter);
+    }
 }

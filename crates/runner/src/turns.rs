@@ -77,6 +77,11 @@ impl Turns {
         *self.agent.lock() = Some(agent);
     }
 
+    /// Lets the running turn finish, and refuses further turns until there is an agent again.
+    pub fn unset_agent(&self) {
+        *self.agent.lock() = None;
+    }
+
     /// The latest turns that were accepted, oldest first.
     pub fn recent_turns(&self) -> Vec<TurnId> {
         self.accepted.lock().iter().map(|(id, _)| id.clone()).collect()

@@ -369,7 +369,7 @@ impl Machine {
         match event {
             Event::User { message_id: Some(id), .. } => self.record_steering(&id),
             // The gateway vouches for a turn's input and its approvals, whatever the sandbox says.
-            Event::User { .. } => {}
+            Event::User { .. } | Event::Unknown => {}
             Event::Approval(approval) if !may_ask() || !is_safe_in_url(&approval.id) => {}
             Event::Approval(_) if turn.approvals_asked == MAX_APPROVALS_PER_TURN => {
                 let message = "The turn was ended because it asked for more than 2,000 approvals.";
@@ -410,6 +410,10 @@ impl Machine {
             && let Some(cause) = turn.interruption.as_ref().and_then(|interruption| interruption.cause.clone())
         {
             outcome = as_failure(outcome, cause);
+        }
+        if outcome.stop_reason == StopReason::Failed && outcome.error.is_none() {
+            let message = "The turn ended for a reason that this version of the gateway does not know.";
+            outcome = as_failure(outcome, Failure::new(Code::Unknown, message));
         }
         if outcome.duration_ms == 0 {
             outcome.duration_ms = (self.now.unix_ms - turn.row.created_at).max(0).unsigned_abs();

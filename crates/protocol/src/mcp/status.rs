@@ -53,6 +53,9 @@ pub enum ServerState {
     Starting,
     Ready,
     Failed,
+    /// A state of a newer version.
+    #[serde(other)]
+    Unknown,
 }
 
 impl StatusQuery {

@@ -72,6 +72,9 @@ pub enum Event {
     Budget { percent: u8, cap: Usd },
     /// The last event of a turn.
     Result(Outcome),
+    /// An event of a newer version, during a rolling upgrade.
+    #[serde(other)]
+    Unknown,
 }
 
 /// A tool call that needs someone's word.
@@ -132,6 +135,8 @@ pub enum StopReason {
     /// The agent waits for the results of the client's tools.
     ToolCalls,
     Interrupted,
+    // A reason of a newer version is read as this one, because the reply may not be whole.
+    #[serde(other)]
     Failed,
 }
 

@@ -75,13 +75,15 @@ async fn serve(turns: Arc<Turns>, mut socket: WebSocket) -> Option<()> {
                         return socket.close(None).await.ok();
                     }
                 }
-                Message::Text(text) => match serde_json::from_str(&text).ok()? {
-                    TerminalControl::Resize(size) => {
+                Message::Text(text) => match serde_json::from_str(&text) {
+                    Ok(TerminalControl::Resize(size)) => {
                         viewer.resize(size.into());
                         screen.resize(size.into());
                         painted = Frame::default();
                     }
-                    TerminalControl::PromptEnd { failure } => viewer.end_prompt(failure),
+                    Ok(TerminalControl::PromptEnd { failure }) => viewer.end_prompt(failure),
+                    // It is a message of a newer gateway.
+                    Err(_) => continue,
                 },
                 Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
                 Message::Close(_) => return None,

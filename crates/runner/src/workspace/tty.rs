@@ -109,13 +109,15 @@ async fn pass_input(pty: &Pty, stream: &mut SplitStream<WebSocket>) -> Option<()
         match stream.next().await?.ok()? {
             // The write fails only if the program has closed its terminal.
             Message::Binary(bytes) => drop(keys.write_all(&bytes).await),
-            Message::Text(text) => match serde_json::from_str(&text).ok()? {
-                TtyControl::Resize(size) => drop(pty.resize(size.rows, size.cols)),
-                TtyControl::Signal { signal } => {
+            Message::Text(text) => match serde_json::from_str(&text) {
+                Ok(TtyControl::Resize(size)) => drop(pty.resize(size.rows, size.cols)),
+                Ok(TtyControl::Signal { signal }) => {
                     if let Some(group) = pty.foreground_group().and_then(Pid::from_raw) {
                         let _ = kill_process_group(group, native(signal));
                     }
                 }
+                // It is a message of a newer gateway.
+                Err(_) => {}
             },
             Message::Close(_) => return None,
             Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => {}

@@ -219,7 +219,7 @@ impl OpenTurn {
                 return self.output.call(wait, kind, now);
             }
             DelegationAction::Waited => return self.output.result(&wait, String::new(), false, now),
-            DelegationAction::Merged => return,
+            DelegationAction::Merged | DelegationAction::Unknown => return,
         };
         self.output.whole_call(kind);
     }
