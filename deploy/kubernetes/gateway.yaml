@@ -5,6 +5,9 @@ metadata:
   namespace: moorage
 spec:
   accessModes: [ReadWriteOnce]
+  # The class must give a block volume or a local disk. SQLite does not work on NFS, SMB or CephFS, which includes EFS,
+  # Filestore and Azure Files, and the gateway refuses to start there. Name a class if the default is one of those.
+  # storageClassName: standard
   resources:
     requests:
       storage: 10Gi
@@ -57,6 +60,11 @@ spec:
         - name: agents
           image: moorage
           command: [ln, -sfT, /opt/moorage/agents, /data/agents]
+          # Add `limits` if the namespace has a quota on them.
+          resources: &resources
+            requests:
+              cpu: 100m
+              memory: 128Mi
           securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -97,10 +105,7 @@ spec:
             httpGet: *health
             timeoutSeconds: 5
             failureThreshold: 6
-          resources:
-            requests:
-              cpu: 100m
-              memory: 128Mi
+          resources: *resources
           securityContext: *confined
           volumeMounts:
             - name: data

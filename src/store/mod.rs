@@ -15,6 +15,7 @@ mod files;
 mod keys;
 mod listing;
 mod messages;
+mod network_file_system;
 mod objects;
 mod overview;
 mod routing;
@@ -112,6 +113,7 @@ impl Store {
     }
 
     async fn open_if(data_dir: &Path, may_migrate: bool) -> anyhow::Result<Self> {
+        network_file_system::refuse(data_dir)?;
         let path = data_dir.join(DATABASE_FILE);
         let options = SqliteConnectOptions::new().filename(&path).disable_statement_logging();
         let for_writing = (options.clone().create_if_missing(true))

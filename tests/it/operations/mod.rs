@@ -2,6 +2,7 @@
 
 mod backup;
 mod disk;
+mod network_file_system;
 mod reload;
 #[cfg(feature = "otel")]
 mod traces;
