@@ -1,6 +1,7 @@
 //! The connection to a cluster.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -8,6 +9,8 @@ use hyper_util::rt::TokioExecutor;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::client::ConfigExt;
 use kube::{Api, Client, Config};
+
+const DIRECT_CONNECTION_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Apis {
@@ -27,9 +30,11 @@ impl Apis {
         let (client, server) = (Client::try_from(config.clone())?, config.cluster_url.clone());
         let version = client.apiserver_version().await.map_err(plainly);
         let version = version.with_context(|| format!("cannot use the cluster at {server}"))?.git_version;
+        // Only the library's own client goes through a proxy.
+        let for_links = if config.proxy_url.is_some() { client.clone() } else { without_delay(&config)? };
         Ok(Self {
             pods: Api::namespaced(client.clone(), namespace),
-            execs: Api::namespaced(without_delay(&config)?, namespace),
+            execs: Api::namespaced(for_links, namespace),
             claims: Api::namespaced(client, namespace),
             description: format!("Kubernetes {version} at {server}, in the namespace {namespace}"),
             server,
@@ -39,7 +44,10 @@ impl Apis {
     /// The gateway's address on the way to the API server, which in a pod is the pod's.
     pub async fn own_address(&self) -> anyhow::Result<IpAddr> {
         let host = self.server.host().unwrap_or_default().trim_matches(['[', ']']);
-        let connection = tokio::net::TcpStream::connect((host, self.server.port_u16().unwrap_or(443))).await;
+        let connection = tokio::net::TcpStream::connect((host, self.server.port_u16().unwrap_or(443)));
+        // Behind a proxy, a firewall may drop this connection.
+        let connection = tokio::time::timeout(DIRECT_CONNECTION_LIMIT, connection).await;
+        let connection = connection.unwrap_or_else(|late| Err(late.into()));
         Ok(connection.context("cannot tell the gateway's address; set `gateway_address`")?.local_addr()?.ip())
     }
 }

@@ -17,6 +17,8 @@ use crate::sandbox::plan::{HOST_NAME, LINK, TMP_BYTES};
 
 pub const GATEWAY_LABEL: &str = "moorage.gateway";
 pub const SESSION_LABEL: &str = "moorage.session";
+/// On the pod of the network test.
+pub const PROBE_LABEL: &str = "moorage.probe";
 /// The container that runs the runner, or the probe.
 pub const MAIN: &str = "session";
 
@@ -75,14 +77,14 @@ impl Manifests {
     pub fn session(&self, spec: &Spec, image: &str, agent: Option<&Path>) -> serde_json::Result<Pod> {
         let mut command = vec![json!("moorage"), json!("runner"), json!("bring")];
         command.extend(agent.map(serde_json::to_value).transpose()?);
-        let mut bring = container("bring", &self.runner_image, json!(command), &Limits::default());
+        let mut bring = container("bring", &self.runner_image, json!(command), short_job_resources());
         bring["volumeMounts"] = json!([
             {"name": "programs", "mountPath": pod::PROGRAMS},
             {"name": "files", "mountPath": pod::FILES},
         ]);
 
         let init = moorage_runner::bundle::init_command(&self.confinement(&spec.limits));
-        let mut main = container(MAIN, image, json!(init), &spec.limits);
+        let mut main = container(MAIN, image, json!(init), session_resources(&spec.limits));
         main["workingDir"] = place::WORKSPACE.into();
         main["volumeMounts"] = json!([
             {"name": "programs", "mountPath": "/opt/moorage", "readOnly": true},
@@ -108,8 +110,10 @@ impl Manifests {
     /// A pod that is placed and labelled as a session's is, so that the same network policy applies to it.
     pub fn probe(&self, address: SocketAddr) -> serde_json::Result<Pod> {
         let command = json!(["moorage", "runner", "probe", address]);
-        let main = container(MAIN, &self.runner_image, command, &Limits::default());
-        serde_json::from_value(self.pod(&SessionId::random(), main))
+        let main = container(MAIN, &self.runner_image, command, short_job_resources());
+        let mut pod = self.pod(&SessionId::random(), main);
+        pod["metadata"]["labels"][PROBE_LABEL] = "true".into();
+        serde_json::from_value(pod)
     }
 
     fn pod(&self, session: &SessionId, main: Value) -> Value {
@@ -141,7 +145,12 @@ impl Manifests {
     }
 }
 
-fn container(name: &str, image: &str, command: Value, limits: &Limits) -> Value {
+/// For the init container and the probe. A resource quota refuses a pod in which any container lacks one of these.
+fn short_job_resources() -> Value {
+    json!({"requests": {"memory": "32Mi", "cpu": "10m"}, "limits": {"memory": "256Mi", "cpu": "1"}})
+}
+
+fn session_resources(limits: &Limits) -> Value {
     let millicores = limits.cpus.map(|cpus| (cpus * 1000.0) as u64);
     let mut resources = json!({"limits": {}, "requests": {
         "memory": limits.memory.map_or(USUAL_MEMORY.into(), |bytes| bytes.to_string()),
@@ -151,6 +160,10 @@ fn container(name: &str, image: &str, command: Value, limits: &Limits) -> Value 
     if let Some(millicores) = millicores {
         resources["limits"]["cpu"] = format!("{millicores}m").into();
     }
+    resources
+}
+
+fn container(name: &str, image: &str, command: Value, resources: Value) -> Value {
     json!({
         "name": name,
         "image": image,

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use apis::{Apis, plainly};
@@ -16,7 +17,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams};
-use manifests::{GATEWAY_LABEL, Manifests, SESSION_LABEL, name};
+use manifests::{GATEWAY_LABEL, Manifests, PROBE_LABEL, SESSION_LABEL, name};
 use moorage_protocol::confinement::Confinement;
 use moorage_protocol::exit::Exit;
 use phase::Phase;
@@ -63,6 +64,12 @@ impl Cluster {
 
     fn is_ours(&self, object: &impl ResourceExt) -> bool {
         object.labels().get(GATEWAY_LABEL) == Some(&self.manifests.gateway)
+    }
+
+    /// Another replica may be starting, and waiting for this pod.
+    fn is_recent_probe(&self, pod: &Pod) -> bool {
+        let age = pod.creation_timestamp().and_then(|created| SystemTime::from(created.0).elapsed().ok());
+        pod.labels().contains_key(PROBE_LABEL) && age.is_none_or(|age| age <= self.manifests.settings.start_timeout)
     }
 
     async fn create(&self, pod: &Pod) -> anyhow::Result<Followed> {
@@ -149,7 +156,7 @@ impl Backend for Cluster {
             Phase::Ended(Exit { code: Some(0), .. }) => Ok(()),
             Phase::Ended(Exit { code: Some(code), .. }) if code == i32::from(moorage_runner::pod::REACHED) => bail!(
                 "a session's pod reached the gateway at {listener}, so no NetworkPolicy is in force. Apply \
-                 deploy/kubernetes/network-policy.yaml on a cluster whose network plugin enforces it, {OR_ALLOW}"
+                 the policies in deploy/ on a cluster whose network plugin enforces them, {OR_ALLOW}"
             ),
             phase => Err(self.why_not(phase).context("cannot test whether pods have a network")),
         }
@@ -187,7 +194,7 @@ impl Backend for Cluster {
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
         let ours = ListParams::default().labels(&format!("{GATEWAY_LABEL}={}", self.manifests.gateway));
         let pods = self.apis.pods.list(&ours).await.map_err(plainly).context("cannot list the sessions' pods")?;
-        let adopted = pods.iter().filter_map(|pod| {
+        let adopted = pods.iter().filter(|pod| !self.is_recent_probe(pod)).filter_map(|pod| {
             let session = SessionId::parse(pod.labels().get(SESSION_LABEL)?)?;
             Some((session, Arc::new(Followed::new(&self.apis, pod)) as Arc<dyn Sandbox>))
         });
