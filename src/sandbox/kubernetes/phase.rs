@@ -68,7 +68,9 @@ pub fn of(pod: &Pod) -> Phase {
 fn failed_pull(container: &ContainerStatus) -> Option<String> {
     let waiting = container.state.as_ref()?.waiting.as_ref()?;
     let why = last_lines(waiting.message.as_deref().unwrap_or_default().as_bytes());
-    PULL_FAILED.contains(&waiting.reason.as_deref()?).then(|| format!("it cannot pull the image {}: {why}", container.image))
+    PULL_FAILED
+        .contains(&waiting.reason.as_deref()?)
+        .then(|| format!("it cannot pull the image {}: {why}", container.image))
 }
 
 fn end_of(container: &ContainerStatus) -> Option<Exit> {

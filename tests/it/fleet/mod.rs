@@ -11,7 +11,7 @@ mod key_changes;
 mod keys;
 mod links;
 mod operations;
-mod person;
+pub mod person;
 mod recipes;
 mod roles;
 mod routes;

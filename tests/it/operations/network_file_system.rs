@@ -15,7 +15,8 @@ async fn a_gateway_does_not_open_sqlite_on_a_network_file_system() {
 
     let mut serve = tokio::process::Command::new(MOORAGE);
     serve.args(["serve", "--listen=127.0.0.1:0", "--config=/dev/null", "--data-dir"]).arg(mounted.path().join("data"));
-    let output = within("the refusal", serve.env_clear().env("HOME", exported.path()).kill_on_drop(true).output()).await;
+    let output =
+        within("the refusal", serve.env_clear().env("HOME", exported.path()).kill_on_drop(true).output()).await;
     Command::new("umount").arg("--lazy").arg(mounted.path()).status().unwrap();
 
     let log = String::from_utf8(output.unwrap().stderr).unwrap();

@@ -1,8 +1,10 @@
 //! A pod that is lost or never starts fails its turn with the cause.
 
+use axum::http::StatusCode;
 use serde_json::json;
+use tokio::net::TcpListener;
 
-use super::{kubectl, pod, setup};
+use super::{kubectl, pod, script, setup};
 use crate::sandbox::{session, sh};
 use crate::support::{Gateway, NOTHING_WARM, Response, eventually};
 
@@ -44,10 +46,10 @@ async fn a_pod_that_is_deleted_evicted_or_out_of_memory_is_named_and_replaced() 
 #[tokio::test]
 #[ignore = "needs `make test-kubernetes`"]
 async fn a_pod_that_cannot_be_placed_or_cannot_pull_says_so_and_leaves_nothing() {
-    // The port is a closed one of the cluster's own loopback.
-    let missing = "[images.missing]\nname = '127.0.0.1:9/missing:1'\n[profiles.shell]\nimage = 'missing'";
+    let image = image_at_registry(StatusCode::NOT_FOUND).await;
+    let (missing, cannot_pull) = (shell_on(&image), format!("its pod cannot pull the image {image}"));
     let nowhere = "node_selector.pool = 'none'\nstart_timeout = '4s'";
-    for (more, cause) in [(missing, "cannot pull the image 127.0.0.1:9/missing:1"), (nowhere, "unschedulable")] {
+    for (more, cause) in [(&*missing, &*cannot_pull), (nowhere, "unschedulable")] {
         let gateway = setup(&format!("{more}{NOTHING_WARM}")).start().await;
         let answer = gateway.post("/sessions", json!({"profile": "shell"})).await;
         assert!(answer.fails(503, "sandbox_unavailable").contains(cause), "{}", answer.body());
@@ -55,4 +57,32 @@ async fn a_pod_that_cannot_be_placed_or_cannot_pull_says_so_and_leaves_nothing()
         let left = ["get", "pods,pvc", "--output=name", &format!("--selector=moorage.gateway={id}")];
         eventually("its objects to go", async || kubectl(&left).await.is_empty().then_some(())).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs `make test-kubernetes`"]
+async fn a_pull_that_fails_for_a_while_only_delays_a_session() {
+    let image = image_at_registry(StatusCode::TOO_MANY_REQUESTS).await;
+    let gateway = setup(&format!("{}{NOTHING_WARM}", shell_on(&image))).start().await;
+    let id = std::fs::read_to_string(gateway.data_dir().join("gateway.id")).unwrap();
+    let provide = async {
+        let selector = format!("--selector=moorage.gateway={id}");
+        let reasons = ["get", "pods", &selector, "--output=jsonpath={..waiting.reason}"];
+        eventually("a failed pull", async || kubectl(&reasons).await.contains("ImagePull").then_some(())).await;
+        script(&["ctr", "images", "tag", "localhost/moorage-session:0.1.0", &image]).await;
+    };
+    let (reply, ()) = tokio::join!(gateway.conversation("shell").ask("echo started").send(), provide);
+    assert_eq!(reply.ok().text().trim(), "started");
+}
+
+/// The name of an image at a new registry that answers everything with this status.
+async fn image_at_registry(status: StatusCode) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let image = format!("{}/session:1", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(async move || status)).into_future());
+    image
+}
+
+fn shell_on(image: &str) -> String {
+    format!("[images.pulled]\nname = '{image}'\n[profiles.shell]\nimage = 'pulled'")
 }

@@ -1,7 +1,9 @@
 //! Sessions as pods. `make test-kubernetes` runs these tests in the network of a real cluster, where the gateway has
 //! the role and the Pod Security level of `deploy/kubernetes`.
 
+mod agents;
 mod failures;
+mod helm;
 mod sessions;
 mod start;
 
@@ -21,13 +23,18 @@ fn config(more: &str) -> String {
 }
 
 fn setup(more: &str) -> Setup {
+    on_cluster(Setup::new(), "", more)
+}
+
+/// `top` has settings that belong to no table.
+fn on_cluster(setup: Setup, top: &str, more: &str) -> Setup {
     assert!(std::path::Path::new(KUBECONFIG).exists(), "there is no cluster: run `make test-kubernetes`");
-    let setup = Setup::new().env("KUBECONFIG", KUBECONFIG);
+    let setup = setup.env("KUBECONFIG", KUBECONFIG);
     // The gateway has the agent in its data directory, as the runner's image has.
     let (installed, data) = (cache().join("data"), setup.dir().join("data"));
     std::fs::create_dir(&data).unwrap();
     std::os::unix::fs::symlink(installed.join("agents"), data.join("agents")).unwrap();
-    let setup = setup.config(&config(&format!("allow_open_network = true\n{more}")));
+    let setup = setup.config(&format!("{top}\n{}", config(&format!("allow_open_network = true\n{more}"))));
     let file = setup.dir().join("config.toml");
     let mut written: toml::Table = std::fs::read_to_string(&file).unwrap().parse().unwrap();
     written.remove("agents");
@@ -35,13 +42,21 @@ fn setup(more: &str) -> Setup {
     setup
 }
 
+/// Runs `scripts/cluster`, and gives its output or its error.
+async fn try_script(arguments: &[&str]) -> Result<String, String> {
+    let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster"));
+    let output = within(arguments[0], command.args(arguments).kill_on_drop(true).output()).await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+async fn script(arguments: &[&str]) -> String {
+    try_script(arguments).await.unwrap_or_else(|error| panic!("{arguments:?}: {error}"))
+}
+
 /// As the cluster's administrator, in the sessions' namespace unless the arguments name another.
 async fn kubectl(arguments: &[&str]) -> String {
-    let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster"));
-    command.args(["kubectl", "--namespace=moorage-sessions"]).args(arguments).kill_on_drop(true);
-    let output = within("kubectl", command.output()).await.unwrap();
-    assert!(output.status.success(), "kubectl {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    script(&[&["kubectl", "--namespace=moorage-sessions"], arguments].concat()).await
 }
 
 /// A session's objects of one kind.

@@ -2,14 +2,15 @@
 
 use serde_json::json;
 
-use super::{kubectl, objects, pod, setup};
+use super::{kubectl, objects, on_cluster, pod, setup};
+use crate::repos::gitea::{GITEA, Repository};
 use crate::sandbox::{refused, session, sh};
-use crate::support::{Gate, PROVIDER_KEY, Reply, eventually};
+use crate::support::{Gate, NOTHING_WARM, PROVIDER_KEY, Reply, eventually};
 
 #[tokio::test]
 #[ignore = "needs `make test-kubernetes`"]
 async fn a_conversation_survives_a_killed_gateway_and_hibernation_and_is_deleted_whole() {
-    let mut gateway = setup("").start().await;
+    let mut gateway = setup(NOTHING_WARM).start().await;
     let mut chat = gateway.conversation("claude-code");
     gateway.model.push([Reply::bash("echo kept-$((6 * 7)) > note.txt"), Reply::says("Written.")]);
     let id = chat.say_streamed("Write the note.").await.session();
@@ -47,7 +48,7 @@ async fn a_conversation_survives_a_killed_gateway_and_hibernation_and_is_deleted
 #[tokio::test]
 #[ignore = "needs `make test-kubernetes`"]
 async fn a_fork_gets_a_copy_and_files_pass_both_ways() {
-    let gateway = setup("").start().await;
+    let gateway = setup(NOTHING_WARM).start().await;
     let id = gateway.conversation("shell").say("echo parent > who").await.session();
     let bytes: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(5 << 20).collect();
     gateway.put(&format!("/sessions/{id}/files/bulk"), bytes.clone()).await.ok();
@@ -97,7 +98,7 @@ async fn a_pod_is_confined_and_placed_as_the_settings_say_and_its_link_is_opened
 #[tokio::test]
 #[ignore = "needs `make test-kubernetes`"]
 async fn a_relay_ends_when_its_gateway_does() {
-    let mut gateway = setup("").start().await;
+    let mut gateway = setup(NOTHING_WARM).start().await;
     let id = session(&gateway, "shell").await;
     let count = ["exec", &pod(&id), "--container=session", "--", "sh", "-c", "pgrep -cf 'runner rela[y]'; true"];
     assert_eq!(kubectl(&count).await, "1\n");
@@ -114,4 +115,41 @@ async fn a_setup_is_kept_as_a_template_and_a_fork_has_the_files_of_its_turn() {
     chat.clone().say("echo 2 >> f").await;
     assert_eq!(chat.say("echo 3 >> f; xargs < f").await.text().trim(), "1 3");
     assert_eq!(gateway.conversation("app").say("cat mark ~/mark; ls | grep -x f || true").await.text(), mark);
+}
+
+#[tokio::test]
+#[ignore = "needs `make test-kubernetes`"]
+async fn a_repository_is_cloned_changed_rewound_and_pushed() {
+    let repo = Repository::with("echo broken > f");
+    let gateway = on_cluster(GITEA.trusting(), "", &(GITEA.remote() + NOTHING_WARM)).start().await;
+    gateway.post("/sessions", json!({"profile": "shell", "name": "s", "repos": [{"url": repo.url}]})).await.ok();
+    for line in ["echo fixed > f", "rm f; touch stray"] {
+        gateway.conversation("shell").ask(line).session("s").await.ok();
+    }
+    gateway.act("s", "stop").await;
+    assert!(gateway.get("/sessions/s/diff?from=0&to=1").await.ok().body().contains("-broken\n+fixed"));
+
+    gateway.post("/sessions/s/rewind", json!({"turn": 1})).await.ok();
+    assert_eq!(sh(&gateway, "s", "ls; cat f").await, "f\nfixed");
+    gateway.post("/sessions/s/push", json!({})).await.ok();
+    assert_eq!(repo.sh("git fetch -q; git show origin/moorage/s:f"), "fixed");
+}
+
+#[tokio::test]
+#[ignore = "needs `make test-kubernetes`"]
+async fn a_session_runs_on_gvisor_and_an_unknown_runtime_class_is_named() {
+    let gateway = setup(&format!("runtime_class = 'gvisor'{NOTHING_WARM}")).start().await;
+    let mut chat = gateway.conversation("shell");
+    let reply = chat.say("echo one > f; dmesg").await;
+    assert!(reply.text().contains("Starting gVisor"), "{}", reply.text());
+    let id = reply.session();
+    chat.say("echo two >> f").await;
+    gateway.act(&id, "stop").await;
+    assert_eq!(gateway.get(&format!("/sessions/{id}/files/f")).await.ok().body(), "one\ntwo\n");
+    gateway.post(&format!("/sessions/{id}/rewind"), json!({"turn": 1})).await.ok();
+    assert_eq!(sh(&gateway, &id, "cat f").await, "one");
+
+    let gateway = setup(&format!("runtime_class = 'kata'{NOTHING_WARM}")).start().await;
+    let answer = gateway.post("/sessions", json!({"profile": "shell"})).await;
+    assert!(answer.fails(503, "sandbox_unavailable").contains(r#"RuntimeClass "kata" not found"#), "{}", answer.body());
 }

@@ -2,10 +2,11 @@
 
 use std::process::Stdio;
 
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::{KUBECONFIG, config, kubectl, setup};
-use crate::support::{Client, MOORAGE, within};
+use crate::support::{Client, MOORAGE, NOTHING_WARM, within};
 
 #[tokio::test]
 #[ignore = "needs `make test-kubernetes`"]
@@ -20,6 +21,36 @@ async fn what_a_pod_cannot_have_is_refused_with_the_reason() {
         let log = setup(more).try_start().await.err().expect("the gateway started");
         assert!(log.contains(reason), "{log}");
     }
+}
+
+/// The URL of a proxy that leads every `CONNECT` to the API server.
+async fn proxy_to_api_server() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let (mut client, mut head) = (BufReader::new(client), String::new());
+                while !head.ends_with("\r\n\r\n") && client.read_line(&mut head).await? > 0 {}
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                copy_bidirectional(&mut client, &mut TcpStream::connect("10.201.0.1:443").await?).await
+            });
+        }
+    });
+    url
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs `make test-kubernetes`"]
+async fn pods_and_their_links_are_reached_through_https_proxy_unless_no_proxy_says_otherwise() {
+    // Nothing listens on port 9 in the cluster's network, so only the proxy leads to this server.
+    let proxied = setup(NOTHING_WARM).env("HTTPS_PROXY", &proxy_to_api_server().await);
+    let file = proxied.dir().join("kubeconfig");
+    std::fs::write(&file, std::fs::read_to_string(KUBECONFIG).unwrap().replace("10.201.0.1", "10.201.0.1:9")).unwrap();
+    let gateway = proxied.env("KUBECONFIG", file.to_str().unwrap()).start().await;
+    assert_eq!(gateway.conversation("shell").say("echo linked").await.text().trim(), "linked");
+
+    setup(NOTHING_WARM).env("HTTPS_PROXY", "http://127.0.0.1:9").env("NO_PROXY", "10.201.0.0/24").start().await;
 }
 
 /// What a gateway prints until it serves or gives up.
