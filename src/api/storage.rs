@@ -39,6 +39,7 @@ struct DiskQuery {
     responses((status = 200, body = Backup, content_type = "application/x-tar"), (status = "default", body = ErrorBody)))]
 async fn get_backup(State(state): State<AppState>, caller: Caller) -> Result<Response, ApiError> {
     caller.check_admin()?;
+    state.sessions.check_can_back_up()?;
     let headers = [
         (header::CONTENT_TYPE, "application/x-tar"),
         (header::CONTENT_DISPOSITION, "attachment; filename=\"moorage-backup.tar\""),

@@ -15,7 +15,6 @@ use tokio_util::io::StreamReader;
 use super::client::{Client, Remote};
 use super::{Places, output, serve};
 use crate::backup::{self, Incomplete, Reader, Summary};
-use crate::config::Config;
 
 #[derive(clap::Args)]
 #[command(after_help = "The backup has every conversation and the gateway's own keys. It needs the admin key.")]
@@ -84,7 +83,11 @@ pub async fn restore(args: Restore, places: &Places) -> anyhow::Result<ExitCode>
         let file = tokio::fs::File::open(&args.file).await;
         Box::pin(file.with_context(|| format!("cannot read {}", args.file.display()))?)
     };
-    let (config, data_dir) = (Config::load_without_providers(places.config.as_deref())?, places.data_dir()?);
+    let (config, data_dir) = (places.config_without_providers()?, places.data_dir()?);
+    ensure!(
+        config.database.is_none(),
+        "a backup is restored into a data directory; do that without `database`, and then run `moorage migrate`"
+    );
     let _lock = serve::lock(&data_dir)?;
     Ok(report(&backup::restore(input, &config, &data_dir, interrupt()?).await?, "Restored", &data_dir))
 }

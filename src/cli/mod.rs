@@ -41,8 +41,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
+use secrecy::{ExposeSecret, SecretString};
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, Database};
 
 /// Real coding agents, each in its own sandbox, behind OpenAI's API.
 #[derive(Parser)]
@@ -64,6 +65,9 @@ pub struct Places {
     /// The directory of the database, the sessions and the admin key [default: ~/.local/share/moorage]
     #[arg(long, global = true, env = "MOORAGE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// A postgres:// URL [default: `database` in the config file, or SQLite in the data directory]
+    #[arg(long, global = true, env = "MOORAGE_DATABASE", hide_env_values = true, value_name = "URL")]
+    database: Option<SecretString>,
 }
 
 #[derive(Subcommand)]
@@ -147,7 +151,20 @@ enum Command {
 
 impl Places {
     pub fn config(&self) -> anyhow::Result<Config> {
-        Config::load(self.config.as_deref())
+        self.with_database(Config::load(self.config.as_deref())?)
+    }
+
+    /// For a command that calls no model.
+    pub fn config_without_providers(&self) -> anyhow::Result<Config> {
+        self.with_database(Config::load_without_providers(self.config.as_deref())?)
+    }
+
+    fn with_database(&self, mut config: Config) -> anyhow::Result<Config> {
+        if let Some(url) = self.database.as_ref().map(ExposeSecret::expose_secret).filter(|url| !url.is_empty()) {
+            let parsed = Database::parse(url).map_err(anyhow::Error::msg);
+            config.database = Some(parsed.context("cannot use --database or MOORAGE_DATABASE")?);
+        }
+        Ok(config)
     }
 
     pub fn data_dir(&self) -> anyhow::Result<PathBuf> {

@@ -52,7 +52,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let address = listener.local_addr()?;
 
     telemetry::start();
-    let store = Store::open(&data_dir).await?;
+    let store = Store::open_configured(&config, &data_dir).await?;
     let state = open(config, &data_dir, store.clone(), address).await?;
     let closing = state.closing.clone();
     let server = tokio::spawn(api::serve(listener, api::router(state.clone()), closing.clone()));

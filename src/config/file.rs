@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::mistake::{Fault, Mistake};
 use super::{
-    Agent, Config, Env, Image, Profile, Remote, Sandbox, Secret, Sessions, Webhooks, profile, provider, roles,
+    Agent, Config, Database, Env, Image, Profile, Remote, Sandbox, Secret, Sessions, Webhooks, profile, provider, roles,
 };
 
 const LISTEN: &str = "127.0.0.1:8420";
@@ -22,6 +22,7 @@ struct File {
     public_url: Option<String>,
     cors_origins: Vec<String>,
     default_profile: Option<String>,
+    database: Option<String>,
     secrets: BTreeMap<String, toml::Value>,
     sandbox: Sandbox,
     sessions: Sessions,
@@ -148,6 +149,7 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
             .collect::<Result<_, String>>()
             .map_err(at(&["cors_origins"]))?,
         default_profile: file.default_profile.unwrap_or_else(|| "claude-code".into()),
+        database: file.database.as_deref().map(Database::parse).transpose().map_err(at(&["database"]))?,
         secrets,
         sandbox: file.sandbox,
         sessions: file.sessions,

@@ -1,6 +1,7 @@
 //! Settings and profiles.
 
 mod agent;
+mod database;
 mod environment;
 mod excerpt;
 mod file;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 
 pub use agent::Agent;
 use anyhow::Context;
+pub use database::Database;
 pub use environment::Environment;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 pub use kubernetes::Kubernetes;
@@ -57,6 +59,8 @@ pub struct Config {
     /// The origins whose pages may call the API, or `*`.
     pub cors_origins: Vec<String>,
     pub default_profile: String,
+    /// Without it, the database is a SQLite file in the data directory.
+    pub database: Option<Database>,
     pub secrets: BTreeMap<String, Arc<Secret>>,
     pub sandbox: Sandbox,
     pub sessions: Sessions,

@@ -10,6 +10,7 @@ impl Config {
         let changes = [
             ("listen", keep(&mut self.listen, &running.listen)),
             ("cors_origins", keep(&mut self.cors_origins, &running.cors_origins)),
+            ("database", keep(&mut self.database, &running.database)),
             ("sandbox.backend", keep(backend, &running.sandbox.backend)),
             ("sandbox.socket", keep(socket, &running.sandbox.socket)),
             ("sandbox.base_image", keep(base_image, &running.sandbox.base_image)),

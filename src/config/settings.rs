@@ -53,6 +53,7 @@ pub const SETTINGS: &[Setting] = &[
     value("public_url", URL, r#""https://agents.example.com""#, Url),
     value("cors_origins", "a list of origins, each in quotes", r#"["https://app.example.com"]"#, Url),
     value("default_profile", NAME, r#""claude-code""#, Plain),
+    value("database", URL, r#""postgres://moorage@db.example.com/moorage""#, Secret),
 
     table("sessions", "max_running = 8"),
     value("sessions.max_running", COUNT, "8", Plain),

@@ -10,6 +10,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use moorage_protocol::exit::Exit;
+use moorage_protocol::failure::{Code, Failure};
 use tracing::Instrument;
 
 use super::Sessions;
@@ -20,6 +21,15 @@ use crate::store::{DATABASE_FILE, Filter, SessionRecord, Store};
 const SESSIONS_PER_PAGE: u32 = 256;
 
 impl Sessions {
+    pub fn check_can_back_up(&self) -> Result<(), Failure> {
+        if self.store().is_shared() {
+            let advice = "This gateway's database is PostgreSQL. Back it up with `pg_dump`, and then copy its bucket or \
+                          its data directory.";
+            return Err(Failure::new(Code::InvalidRequest, advice));
+        }
+        Ok(())
+    }
+
     /// The bytes of a backup. If another is being made, this one waits for it.
     pub fn back_up(&self) -> impl Stream<Item = Bytes> + Send + use<> {
         let ((mut archive, bytes), sessions) = (Writer::new(), self.clone());

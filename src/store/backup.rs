@@ -15,7 +15,7 @@ impl Store {
 
     /// Writes the database into another directory. Other readers and the writer go on meanwhile.
     pub async fn copy_to(&self, directory: &Path) -> anyhow::Result<()> {
-        let mut connection = self.readers.connect_options().connect().await?;
+        let mut connection = self.sqlite_options()?.connect().await?;
         execute(&mut connection, &[sql!("VACUUM INTO ?", database_in(directory)?)]).await?;
         Ok(connection.close().await?)
     }
@@ -23,7 +23,7 @@ impl Store {
     /// Gives a copy the checkpoints' objects that the original in `data_dir` has gained since. The original must have
     /// deleted none meanwhile, so that a number means the same in both. What no session needs is garbage afterwards.
     pub async fn add_later_objects(&self, data_dir: &Path) -> anyhow::Result<()> {
-        let options = (*self.readers.connect_options()).clone().read_only(false).foreign_keys(false);
+        let options = self.sqlite_options()?.read_only(false).foreign_keys(false);
         let mut connection = options.connect().await?;
         execute(&mut connection, &[sql!("ATTACH ? AS original", database_in(data_dir)?)]).await?;
         let statements = [
@@ -61,7 +61,7 @@ impl Store {
     /// The next paths in the data directory of the packs and the uploaded files that have rows.
     pub async fn blob_paths(&self, after: &str) -> Result<Vec<String>> {
         let select = "SELECT path FROM (SELECT 'checkpoints/' || name AS path FROM packs
-                          UNION ALL SELECT 'files/' || key_id || '/' || id FROM files WHERE size IS NOT NULL)
+                          UNION ALL SELECT 'files/' || key_id || '/' || id FROM files WHERE size IS NOT NULL) paths
                       WHERE path > ? ORDER BY path LIMIT 10000";
         self.rows(sql!(select, after), |row| row.get("path")).await
     }

@@ -147,8 +147,8 @@ async fn statements(
 ) -> Result<Vec<Sql>> {
     let mut all = Vec::from_iter(change.new_session.as_deref().map(insert_session));
     all.extend(change.new_session.as_deref().into_iter().flat_map(super::usage::join_budget));
-    let is_newly_named = change.new_session.as_ref().is_some_and(|new| new.name.is_some());
-    all.extend(is_newly_named.then(|| super::search::index_label(session, "")));
+    let new_name = change.new_session.as_ref().and_then(|new| new.name.as_ref());
+    all.extend(new_name.map(|name| super::search::index_label(session, Some(name), "")));
     for new in &change.new_turns {
         let id = &new.turn.id;
         let messages = values.put(Some(id), &new.messages).await?;

@@ -110,7 +110,7 @@ impl Store {
     /// The checkpoints of a session's turns, from the one with this number on.
     pub async fn turn_checkpoints(&self, session: &SessionId, first: i64, limit: i64) -> Result<Vec<TurnCheckpoints>> {
         let select = "SELECT number, start_checkpoint, end_checkpoint FROM turns
-                      WHERE session_id = ? AND number >= max(?, 1) ORDER BY number LIMIT ?";
+                      WHERE session_id = ? AND number >= ? ORDER BY number LIMIT ?";
         let read = |row: &Row| {
             Ok(TurnCheckpoints {
                 number: row.get("number")?,
@@ -118,7 +118,7 @@ impl Store {
                 end: row.json("end_checkpoint")?,
             })
         };
-        self.rows(sql!(select, session, first, limit), read).await
+        self.rows(sql!(select, session, first.max(1), limit), read).await
     }
 
     /// The files that the session had before its first turn that has a checkpoint.

@@ -2,11 +2,16 @@
 
 use moorage_protocol::checkpoint::Checkpoint;
 use moorage_protocol::delegation::CallId;
+use moorage_protocol::failure::Failure;
 use serde::{Deserialize, Serialize};
 
-use super::sql::{Json, Row, sql};
+use super::sql::{Json, Row, dialects, sql};
 use super::{Durability, Result, SessionRecord, Store, now};
 use crate::id::SessionId;
+
+/// The session that has started a delegate. SQLite has an index of the expression, and PostgreSQL a generated column.
+pub(super) const COORDINATOR: &str = dialects!("spec ->> '$.delegation.coordinators[#-1]'", "coordinator");
+pub(super) const IS_NO_DELEGATE: &str = dialects!("spec ->> 'delegation' IS NULL", "coordinator IS NULL");
 
 /// How a delegate has come to be.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,7 +53,11 @@ impl Delegate {
         let session = SessionRecord::read(row)?;
         let (closed_at, merged): (Option<i64>, Option<Checkpoint>) = (row.get("closed_at")?, row.json("merged")?);
         Ok(Self {
-            delegation: row.json("delegation")?,
+            delegation: session
+                .spec
+                .delegation
+                .clone()
+                .ok_or_else(|| Failure::internal("a delegate has no delegation"))?,
             closed_at: closed_at.filter(|&time| session.status.started_at.is_none_or(|started| started <= time)),
             base: merged.or(session.status.files.origin),
             session,
@@ -62,9 +71,8 @@ impl Store {
         if coordinators.is_empty() {
             return Ok(Vec::new());
         }
-        let select = "SELECT *, spec -> 'delegation' AS delegation FROM sessions
-            WHERE spec ->> '$.delegation.coordinators[#-1]' = ? ORDER BY seq";
-        self.rows_of_all(&Vec::from_iter(coordinators.iter().map(|id| sql!(select, id))), Delegate::read).await
+        let select = format!("SELECT * FROM sessions WHERE {COORDINATOR} = ? ORDER BY seq");
+        self.rows_of_all(&Vec::from_iter(coordinators.iter().map(|id| sql!(select.clone(), id))), Delegate::read).await
     }
 
     pub async fn close_delegate(&self, id: &SessionId) -> Result<()> {

@@ -4,7 +4,7 @@
 use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::Event;
 
-use super::sql::{Json, Sql, sql};
+use super::sql::{Json, Sql, dialects, sql};
 use super::turns::select_front_data;
 use super::{Durability, Result, Store, overview, search};
 use crate::id::SessionId;
@@ -28,7 +28,7 @@ impl Store {
     pub async fn delete_session(&self, id: &SessionId) -> Result<Option<SessionId>> {
         let ancestors = self.deleted_ancestors(id).await?;
         let front_data = sql!(
-            "SELECT front_data FROM turn_inputs JOIN turns ON id = turn_id WHERE session_id = ? AND front_data GLOB '@*'",
+            "SELECT front_data FROM turn_inputs JOIN turns ON id = turn_id WHERE session_id = ? AND front_data LIKE '@%'",
             id
         );
         let front_data: Vec<String> = self.rows(front_data, |row| row.get("front_data")).await?;
@@ -80,10 +80,10 @@ impl Store {
         let select = sql!(
             "WITH RECURSIVE needed (id) AS (
                  SELECT t.id FROM turns t WHERE t.session_id = ?
-                     AND (NOT t.is_deleted OR t.outcome IS NULL OR EXISTS (SELECT 1 FROM turns f WHERE f.fork_of = t.id))
+                     AND (t.is_deleted = 0 OR t.outcome IS NULL OR EXISTS (SELECT 1 FROM turns f WHERE f.fork_of = t.id))
                  UNION SELECT t.parent_id FROM turns t JOIN needed ON t.id = needed.id
                        WHERE t.session_id = ? AND t.parent_id IS NOT NULL)
-             SELECT id FROM turns JOIN turn_inputs ON turn_id = id WHERE session_id = ? AND id NOT IN needed",
+             SELECT id FROM turns JOIN turn_inputs ON turn_id = id WHERE session_id = ? AND id NOT IN (SELECT id FROM needed)",
             session,
             session,
             session
@@ -111,9 +111,11 @@ fn hide(id: &SessionId) -> Vec<Sql> {
         sql!(format!("DELETE FROM conversations WHERE id IN ({CONVERSATION})"), id),
         // Its client may come back, and must not be taken for someone else who has opened with the same words.
         sql!(
-            "INSERT OR IGNORE INTO deleted_points
+            "INSERT INTO deleted_points
              SELECT point, coalesce(spec ->> 'root', s.id) FROM sessions s JOIN turns t ON t.session_id = s.id
-             WHERE s.id = ? AND NOT one_shot AND point IS NOT NULL AND NOT scope ->> 'personal' AND history_hash ->> 'depth' <= 3",
+             WHERE s.id = ? AND NOT one_shot AND point IS NOT NULL AND NOT CAST(scope ->> 'personal' AS BOOLEAN)
+                 AND CAST(history_hash ->> 'depth' AS BIGINT) <= 3
+             ON CONFLICT DO NOTHING",
             id
         ),
         sql!(
@@ -166,8 +168,11 @@ pub(super) fn erase_turn(id: &TurnId) -> [Sql; 4] {
         sql!("DELETE FROM turn_inputs WHERE turn_id = ?", id),
         sql!("UPDATE events SET event = ? WHERE turn_id = ?", Json(deleted_event()), id),
         sql!(
-            "UPDATE turns SET is_deleted = 2, point = NULL, tail = NULL,
-                 outcome = json_remove(outcome, '$.calls', '$.error') WHERE id = ?",
+            concat!(
+                "UPDATE turns SET is_deleted = 2, point = NULL, tail = NULL, outcome = ",
+                dialects!("json_remove(outcome, '$.calls', '$.error')", "as_jsonb(outcome) - 'calls' - 'error'"),
+                " WHERE id = ?"
+            ),
             id
         ),
     ]

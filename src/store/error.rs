@@ -8,8 +8,16 @@ pub fn from_database(error: sqlx::Error) -> Failure {
     match error.as_database_error() {
         // SQLITE_FULL, and SQLITE_IOERR_WRITE and _SHMSIZE, which a quota or a full disk also give.
         Some(cause) if matches!(cause.code().as_deref(), Some("13" | "778" | "4874")) => disk_full(&error),
+        Some(cause) if cause.code().as_deref() == Some("53100") => {
+            tracing::error!("cannot write in the database: {error}");
+            Failure::new(Code::StorageFull, "The database's disk is full. Free some space there and try again.")
+        }
+        // The procedure `write_once` gives this when its guard finds no row.
+        Some(cause) if cause.code().as_deref() == Some("MO001") => {
+            Failure::new(Code::ShuttingDown, "This gateway has lost its place among the replicas. Try again.")
+        }
         // The only unique columns whose values a client chooses are the names of sessions and keys.
-        Some(cause) if cause.is_unique_violation() && cause.message().contains(".name") => {
+        Some(cause) if cause.is_unique_violation() && is_about_name(cause) => {
             Failure::new(Code::NameTaken, "The name is taken.").at("name")
         }
         Some(cause) if cause.is_foreign_key_violation() => {
@@ -17,6 +25,11 @@ pub fn from_database(error: sqlx::Error) -> Failure {
         }
         _ => Failure::internal(format_args!("the database failed: {error}")),
     }
+}
+
+/// PostgreSQL names the index, and SQLite the column.
+fn is_about_name(cause: &dyn sqlx::error::DatabaseError) -> bool {
+    cause.constraint().map_or_else(|| cause.message().contains(".name"), |index| index.ends_with("_by_name"))
 }
 
 pub fn from_blob(error: crate::blob::Error) -> Failure {

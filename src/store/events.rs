@@ -4,7 +4,7 @@ use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::{Decision, Event};
 
 use super::deletion::deleted_event;
-use super::sql::{Row, sql};
+use super::sql::{Row, dialects, sql};
 use super::values::MAX_INLINE_BYTES;
 use super::{Result, Store};
 use crate::id::SessionId;
@@ -36,10 +36,14 @@ macro_rules! select_page {
         concat!(
             "SELECT e.number, e.turn_id, e.created_at, e.event, t.number AS turn, t.is_deleted
              FROM (SELECT place, sum(bytes) OVER (ORDER BY number) - bytes AS bytes_before
-                   FROM (SELECT rowid AS place, number, octet_length(event) AS bytes FROM events WHERE ",
+                   FROM (SELECT ",
+            dialects!("rowid", "ctid"),
+            " AS place, number, octet_length(event) AS bytes FROM events WHERE ",
             $owner,
-            " = ? AND number > ? ORDER BY number LIMIT 256)) page
-             JOIN events e ON e.rowid = page.place LEFT JOIN turns t ON t.id = e.turn_id
+            " = ? AND number > ? ORDER BY number LIMIT 256) sizes) page
+             JOIN events e ON ",
+            dialects!("e.rowid", "e.ctid"),
+            " = page.place LEFT JOIN turns t ON t.id = e.turn_id
              WHERE bytes_before < ? ORDER BY e.number"
         )
     };
@@ -89,7 +93,7 @@ impl Store {
     pub async fn recent_decision(&self, session: &SessionId, approval: &str) -> Result<Option<Decision>> {
         let select = r#"SELECT event FROM events e JOIN turns t ON t.id = e.turn_id
                         WHERE e.session_id = ? AND e.number > (SELECT events - 10000 FROM sessions WHERE id = ?)
-                            AND CASE WHEN event GLOB '{"type":"decision",*' THEN event ->> 'id' END = ? AND NOT t.is_deleted
+                            AND CASE WHEN event LIKE '{"type":"decision",%' THEN event ->> 'id' END = ? AND t.is_deleted = 0
                         ORDER BY e.number DESC LIMIT 1"#;
         self.row(sql!(select, session, session, approval), |row| row.json("event")).await
     }

@@ -89,7 +89,8 @@ impl Store {
 
     /// The number of a key's files, and their bytes.
     pub async fn file_totals(&self, key: &KeyId) -> Result<(i64, i64)> {
-        let select = sql!("SELECT count(*) AS count, coalesce(sum(size), 0) AS bytes FROM files WHERE key_id = ?", key);
+        let select =
+            sql!("SELECT count(*) AS count, CAST(sum(size) AS BIGINT) AS bytes FROM files WHERE key_id = ?", key);
         Ok(self.row(select, |row| Ok((row.get("count")?, row.get("bytes")?))).await?.unwrap_or_default())
     }
 

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use super::sql::{Json, Sql, sql};
+use super::delegates::{COORDINATOR, IS_NO_DELEGATE};
+use super::sql::{Json, Sql, dialects, sql};
 use super::{Result, Search, SessionRecord, State, Store, TurnStatus};
 use crate::id::{KeyId, SessionId};
 
 /// The same as [`SessionRecord::needs_approval`].
-const NEEDS_APPROVAL: &str = "(state = 'waiting' AND last_status IS 'running')";
+const NEEDS_APPROVAL: &str = "(state = 'waiting' AND last_status IS NOT DISTINCT FROM 'running')";
 
 /// Which sessions to list.
 #[derive(Clone, Debug, Default)]
@@ -74,13 +75,13 @@ impl Filter {
         self.live_only || (!self.states.is_empty() && !self.states.contains(&State::Stopped))
     }
 
-    /// The database has no statistics, so this names the index wherever SQLite might choose a worse one.
+    /// SQLite has no statistics, so this names the index wherever it might choose a worse one.
     fn select(&self, is_live_only: bool) -> Sql {
         let index = match &self.order {
-            _ if is_live_only => "INDEXED BY sessions_live",
+            _ if is_live_only => dialects!("INDEXED BY sessions_live", ""),
             // Such a table is still read by `seq`.
-            _ if self.parent.is_some() => "NOT INDEXED",
-            Order::Recent(_) => "INDEXED BY sessions_recent",
+            _ if self.parent.is_some() => dialects!("NOT INDEXED", ""),
+            Order::Recent(_) => dialects!("INDEXED BY sessions_recent", ""),
             Order::OldestFirst | Order::NewestFirst => "",
         };
         let mut select = sql!(format!("SELECT * FROM sessions {index} WHERE NOT is_deleted"));
@@ -102,20 +103,27 @@ impl Filter {
             all.push(sql!("last_status IN (SELECT value FROM json_each(?))", Json(&self.last_statuses)));
         }
         if self.main_only {
-            all.push(sql!(
-                "NOT one_shot AND spec ->> 'delegation' IS NULL AND spec ->> 'environment' IS NULL
+            all.push(sql!(format!(
+                "NOT one_shot AND {IS_NO_DELEGATE} AND spec ->> 'environment' IS NULL
                  AND NOT EXISTS (SELECT 1 FROM environments WHERE session_id = sessions.id AND NOT is_attached)"
-            ));
+            )));
         }
-        let has_label = "EXISTS (SELECT 1 FROM json_each(CASE WHEN json_valid(metadata) THEN metadata END) label
-                                 WHERE label.key = ? AND label.value = ?)";
+        let has_label = dialects!(
+            "EXISTS (SELECT 1 FROM json_each(CASE WHEN json_valid(metadata) THEN metadata END) label
+                     WHERE label.key = ? AND label.value = ?)",
+            "as_jsonb(metadata) @> jsonb_build_object(?, ?)"
+        );
         all.extend(self.labels.iter().map(|(key, value)| sql!(has_label, key, value)));
-        let is_child =
-            "seq IN (SELECT seq FROM sessions WHERE parent_id = ? AND NOT is_deleted AND spec ->> 'delegation' IS NULL
-                        UNION ALL SELECT seq FROM sessions WHERE spec ->> '$.delegation.coordinators[#-1]' = ?)";
-        all.extend(self.parent.iter().map(|parent| sql!(is_child, parent, parent)));
+        if let Some(parent) = &self.parent {
+            let is_child = format!(
+                "seq IN (SELECT seq FROM sessions WHERE parent_id = ? AND NOT is_deleted AND {IS_NO_DELEGATE}
+                         UNION ALL SELECT seq FROM sessions WHERE {COORDINATOR} = ?)"
+            );
+            all.push(sql!(is_child, parent, parent));
+        }
         if let Some(patterns) = self.search.as_ref().map(Search::patterns) {
-            let has_word = "seq IN (SELECT rowid >> 32 FROM search WHERE search MATCH ?)";
+            let has_word =
+                concat!("seq IN (SELECT rowid >> 32 FROM search WHERE ", dialects!("search MATCH", "text @@"), " ?)");
             all.extend(patterns.iter().map(|pattern| sql!(has_word, pattern)));
             all.extend(patterns.is_empty().then(|| sql!("FALSE")));
         }

@@ -50,8 +50,7 @@ impl Store {
     }
 
     pub async fn contents(&self, key: &KeyId, ids: &[ObjectId]) -> Result<HashMap<ObjectId, StoredContent>> {
-        let select =
-            "SELECT o.* FROM json_each(?) CROSS JOIN objects o ON o.key_id = ? AND o.id = value WHERE pack IS NOT NULL";
+        let select = "SELECT o.* FROM json_each(?) CROSS JOIN objects o WHERE o.key_id = ? AND o.id = value AND pack IS NOT NULL";
         Ok(self.rows(sql!(select, Json(ids), key), read_content).await?.into_iter().collect())
     }
 
@@ -71,8 +70,10 @@ impl Store {
     ) -> Result<()> {
         for chunk in contents.chunks(ROWS_PER_WRITE) {
             let rows: Vec<_> = chunk.iter().map(|(id, it)| (id, it.position, it.size, it.lines)).collect();
-            let insert = "INSERT OR IGNORE INTO objects (key_id, pack, id, position, size, lines)
-                          SELECT ?, ?, value ->> 0, value ->> 1, value ->> 2, value ->> 3 FROM json_each(?)";
+            let insert = "INSERT INTO objects (key_id, pack, id, position, size, lines)
+                          SELECT ?, ?, value ->> 0, CAST(value ->> 1 AS BIGINT), CAST(value ->> 2 AS BIGINT),
+                              CAST(value ->> 3 AS BIGINT)
+                          FROM json_each(?) WHERE TRUE ON CONFLICT DO NOTHING";
             self.writer.write(vec![sql!(insert, key, name, Json(rows))], Durability::Written).await?;
         }
         let expected = if has_gaps { -1 } else { contents.len() as i64 };
@@ -90,12 +91,12 @@ impl Store {
     ) -> Result<()> {
         let (mut statements, mut rows) = (Vec::new(), 0);
         for directory in directories {
-            let insert = "INSERT OR IGNORE INTO objects (key_id, id, directory) VALUES (?, ?, ?)";
+            let insert = "INSERT INTO objects (key_id, id, directory) VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
             statements.push(sql!(insert, key, Json(directory.id), directory.encoded));
-            let edges = "INSERT OR IGNORE INTO object_edges (parent, child)
+            let edges = "INSERT INTO object_edges (parent, child)
                          SELECT (SELECT seq FROM objects WHERE key_id = ? AND id = ?),
                              coalesce((SELECT seq FROM objects WHERE key_id = ? AND objects.id = value), -1)
-                         FROM json_each(?)";
+                         FROM json_each(?) WHERE TRUE ON CONFLICT DO NOTHING";
             statements.push(sql!(edges, key, Json(directory.id), key, Json(&directory.children)));
             rows += 1 + directory.children.len();
             if rows >= ROWS_PER_WRITE {
@@ -103,11 +104,10 @@ impl Store {
                 rows = 0;
             }
         }
-        let insert = "INSERT OR IGNORE INTO checkpoint_roots (session_id, object)
-                      SELECT (SELECT id FROM sessions WHERE id = ? AND NOT is_deleted),
-                          coalesce((SELECT seq FROM objects WHERE key_id = ? AND objects.id = value), -1)
-                      FROM json_each(?)";
-        statements.push(sql!(insert, session, key, Json(roots)));
+        let insert = "INSERT INTO checkpoint_roots (session_id, object)
+                      SELECT s.id, coalesce((SELECT seq FROM objects WHERE key_id = ? AND objects.id = value), -1)
+                      FROM sessions s CROSS JOIN json_each(?) WHERE s.id = ? AND NOT s.is_deleted ON CONFLICT DO NOTHING";
+        statements.push(sql!(insert, key, Json(roots), session));
         self.writer.write(statements, Durability::Written).await
     }
 
@@ -124,11 +124,12 @@ impl Store {
 
     /// `unused` are objects that the ingest may have added for nothing.
     pub async fn end_ingest(&self, name: &str, key: &KeyId, unused: &[ObjectId]) -> Result<()> {
-        let list = "INSERT OR IGNORE INTO possible_garbage
-                    SELECT o.seq FROM json_each(?) CROSS JOIN objects o ON o.key_id = ? AND o.id = value";
+        let list = "INSERT INTO possible_garbage
+                    SELECT o.seq FROM json_each(?) CROSS JOIN objects o WHERE o.key_id = ? AND o.id = value
+                    ON CONFLICT DO NOTHING";
         let statements = vec![
             sql!(list, Json(unused), key),
-            sql!("UPDATE packs SET state = 'has_gaps' WHERE state = 'writing' AND instr(name, ?)", name),
+            sql!("UPDATE packs SET state = 'has_gaps' WHERE state = 'writing' AND replace(name, ?, '') <> name", name),
             sql!("DELETE FROM open_ingests WHERE name = ?", name),
         ];
         self.writer.write(statements, Durability::Written).await
@@ -142,7 +143,8 @@ impl Store {
     pub async fn recover_objects(&self) -> Result<()> {
         let statements = vec![
             sql!(
-                "INSERT OR IGNORE INTO possible_garbage SELECT seq FROM (SELECT 1 FROM open_ingests LIMIT 1) CROSS JOIN objects"
+                "INSERT INTO possible_garbage SELECT seq FROM (SELECT 1 FROM open_ingests LIMIT 1) ingest CROSS JOIN objects
+                 WHERE TRUE ON CONFLICT DO NOTHING"
             ),
             sql!("DELETE FROM open_ingests"),
             sql!("UPDATE packs SET state = 'has_gaps' WHERE state = 'writing'"),
@@ -159,11 +161,15 @@ impl Store {
         }
         // The list is cleared first, since deleting a directory may put one of these on it again.
         let statements = vec![
-            sql!("DELETE FROM possible_garbage WHERE object IN (SELECT value FROM json_each(?))", Json(&batch)),
             sql!(
-                "DELETE FROM objects WHERE seq IN (SELECT value FROM json_each(?))
+                "DELETE FROM possible_garbage WHERE object IN (SELECT CAST(value AS BIGINT) FROM json_each(?))",
+                Json(&batch)
+            ),
+            sql!(
+                "DELETE FROM objects WHERE seq IN (SELECT CAST(value AS BIGINT) FROM json_each(?))
                      AND NOT EXISTS (SELECT 1 FROM object_edges WHERE child = seq)
-                     AND NOT EXISTS (SELECT 1 FROM checkpoint_roots WHERE object = seq)",
+                     AND NOT EXISTS (SELECT 1 FROM checkpoint_roots WHERE object = seq)
+                     AND NOT EXISTS (SELECT 1 FROM saved_roots WHERE object = seq)",
                 Json(&batch)
             ),
         ];
@@ -182,10 +188,14 @@ impl Store {
     /// Points the contents of the pack `old` at their places in `new`.
     pub async fn move_contents(&self, old: &str, new: &str, contents: &[(ObjectId, StoredContent)]) -> Result<()> {
         let rows: Vec<_> = contents.iter().map(|(id, content)| (id, content.position)).collect();
-        let update = "UPDATE objects SET pack = ?, position = value ->> 1 FROM json_each(?)
-                      WHERE key_id = ? AND objects.id = value ->> 0 AND pack = ?";
+        // The `||` keeps each lookup off the index of packs, which a planner may take for the better one.
+        let update = "UPDATE objects SET pack = ?, position = moved.position
+                      FROM (SELECT CAST(value ->> 1 AS BIGINT) AS position,
+                                (SELECT seq FROM objects o WHERE key_id = ? AND o.id = value ->> 0 AND pack || '' = ?) AS seq
+                            FROM json_each(?)) moved
+                      WHERE objects.seq = moved.seq";
         let key = old.split('/').next();
-        let statements = vec![sql!(update, new, Json(rows), key, old), finish_pack(new, contents.len() as i64)];
+        let statements = vec![sql!(update, new, key, old, Json(rows)), finish_pack(new, contents.len() as i64)];
         self.writer.write(statements, Durability::Synced).await
     }
 
@@ -202,7 +212,7 @@ impl Store {
 
 fn finish_pack(name: &str, expected_objects: i64) -> Sql {
     let update =
-        "UPDATE packs SET state = iif((SELECT count(*) FROM objects WHERE pack = name) = ?, 'whole', 'has_gaps')
+        "UPDATE packs SET state = CASE (SELECT count(*) FROM objects WHERE pack = name) WHEN ? THEN 'whole' ELSE 'has_gaps' END
                   WHERE name = ?";
     sql!(update, expected_objects, name)
 }

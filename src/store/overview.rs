@@ -11,6 +11,7 @@ use moorage_protocol::turn::{Message, Outcome, Part, StopReason};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::delegates::IS_NO_DELEGATE;
 use super::sql::{Json, Row, Sql, sql};
 use super::{Durability, Result, Store, search};
 use crate::id::SessionId;
@@ -80,26 +81,34 @@ impl Overview {
 
 impl Store {
     pub async fn overviews(&self, sessions: &[SessionId]) -> Result<HashMap<SessionId, Overview>> {
-        let select = "
-            SELECT s.id, s.title, p.title AS parents_title, t.id AS turn_id, t.number, t.outcome,
-                (SELECT opening FROM turns WHERE session_id = s.id AND opening IS NOT NULL ORDER BY seq) AS opening,
-                (SELECT opening FROM turns WHERE session_id = p.id AND opening IS NOT NULL ORDER BY seq) AS parents_opening,
-                (SELECT count(*) FROM sessions
-                 WHERE parent_id = s.id AND NOT is_deleted AND spec ->> 'delegation' IS NULL) AS forks,
-                (SELECT point.number FROM turns start CROSS JOIN turns point ON point.id = start.fork_of
-                 WHERE start.session_id = s.id AND start.number = 0) AS fork_turn
-            FROM json_each(?) wanted CROSS JOIN sessions s ON s.id = wanted.value
+        let select = format!(
+            "SELECT s.id, s.title, p.title AS parents_title, t.id AS turn_id, t.number, t.outcome,
+                (SELECT opening FROM turns WHERE session_id = s.id AND opening IS NOT NULL ORDER BY seq LIMIT 1) AS opening,
+                (SELECT opening FROM turns WHERE session_id = p.id AND opening IS NOT NULL ORDER BY seq LIMIT 1)
+                    AS parents_opening,
+                (SELECT count(*) FROM sessions WHERE parent_id = s.id AND NOT is_deleted AND {IS_NO_DELEGATE}) AS forks,
+                (SELECT point.number FROM turns start CROSS JOIN turns point
+                 WHERE point.id = start.fork_of AND start.session_id = s.id AND start.number = 0 LIMIT 1) AS fork_turn
+            FROM json_each(?) wanted CROSS JOIN sessions s
                 LEFT JOIN sessions p ON p.id = s.parent_id AND s.turns = 0
                 LEFT JOIN turns t ON t.seq = (
-                    SELECT seq FROM turns WHERE session_id = s.id AND number > 0 AND NOT is_deleted ORDER BY number DESC)";
+                    SELECT seq FROM turns WHERE session_id = s.id AND number > 0 AND is_deleted = 0
+                    ORDER BY number DESC LIMIT 1)
+            WHERE s.id = wanted.value"
+        );
         let read = |row: &Row| Ok((row.parsed("id")?, Overview::read(row)?));
         Ok(self.rows(sql!(select, Json(sessions)), read).await?.into_iter().collect())
     }
 
     /// `None` goes back to the automatic title.
     pub async fn set_title(&self, id: &SessionId, title: Option<&str>) -> Result<()> {
-        let update = sql!("UPDATE sessions SET title = ? WHERE id = ? AND NOT is_deleted", title, id);
-        self.writer.write(vec![update, search::index_label(id, title.unwrap_or_default())], Durability::Synced).await
+        let name = self.session(id).await?.and_then(|session| session.name);
+        let statements = vec![
+            sql!("UPDATE sessions SET title = ? WHERE id = ? AND NOT is_deleted", title, id),
+            search::remove_label(id),
+            search::index_label(id, name.as_ref(), title.unwrap_or_default()),
+        ];
+        self.writer.write(statements, Durability::Synced).await
     }
 }
 
@@ -109,7 +118,8 @@ pub(super) fn update_last_status(session: &SessionId) -> Sql {
                       SELECT CASE WHEN outcome IS NULL THEN 'running'
                           WHEN outcome ->> 'stop_reason' IN ('failed', 'interrupted') THEN outcome ->> 'stop_reason'
                           ELSE 'completed' END
-                      FROM turns WHERE session_id = sessions.id AND number > 0 AND NOT is_deleted ORDER BY number DESC)
+                      FROM turns WHERE session_id = sessions.id AND number > 0 AND is_deleted = 0
+                      ORDER BY number DESC LIMIT 1)
                   WHERE id = ?";
     sql!(update, session)
 }

@@ -83,7 +83,7 @@ impl Store {
         let select = "SELECT DISTINCT root FROM (
                           SELECT coalesce(s.spec ->> 'root', s.id) AS root
                           FROM turns t JOIN sessions s ON s.id = t.session_id WHERE t.point = ?
-                          UNION ALL SELECT root FROM deleted_points WHERE point = ?)
+                          UNION ALL SELECT root FROM deleted_points WHERE point = ?) roots
                       LIMIT 2";
         let lookups: Vec<Sql> = points.iter().map(|point| sql!(select, point, point)).collect();
         self.rows_of_all(&lookups, |row| row.parsed("root")).await
@@ -94,10 +94,11 @@ impl Store {
         // Only the rows that add an exchange to the client's history make the depth grow.
         let line = sql!(
             "WITH RECURSIVE line AS (
-                 SELECT seq, id, parent_id, kind, history_hash, (history_hash ->> 'depth') - ? AS least_depth
+                 SELECT seq, id, parent_id, kind, history_hash, CAST(history_hash ->> 'depth' AS BIGINT) - ? AS least_depth
                  FROM turns WHERE id = ?
                  UNION ALL SELECT t.seq, t.id, t.parent_id, t.kind, t.history_hash, least_depth
-                 FROM turns t JOIN line ON t.id = line.parent_id WHERE line.history_hash ->> 'depth' > least_depth)
+                 FROM turns t JOIN line ON t.id = line.parent_id
+                 WHERE CAST(line.history_hash ->> 'depth' AS BIGINT) > least_depth)
              SELECT kind, history_hash,
                  CASE kind WHEN 'history' THEN (SELECT exchanges FROM turn_inputs WHERE turn_id = id) END AS given
              FROM line ORDER BY seq",

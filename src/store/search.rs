@@ -12,10 +12,11 @@ use moorage_protocol::turn::{Event, Message};
 use tokio::sync::{Mutex, Notify};
 
 use super::overview::opening;
-use super::sql::{Row, Sql, sql};
-use super::words::separated;
+use super::sql::{Row, Sql, dialects, sql};
+use super::words::Words;
 use super::{Durability, Result, Store};
 use crate::id::SessionId;
+use crate::name::Name;
 
 pub(super) const PARTS: u32 = 2;
 /// How much of a part is indexed, and about how much one write indexes. Turns' commits wait behind that write.
@@ -74,10 +75,18 @@ impl Store {
     /// Returns false if there was nothing to do.
     async fn index_some(&self) -> Result<bool> {
         let _working = self.indexer.working.lock().await;
-        let select = "SELECT t.id, session_id, indexed_parts, 1 + (t.state = 'ended') AS ready_parts,
-                          NOT (t.is_deleted OR s.is_deleted OR one_shot OR retention = 'short') AS is_searchable
-                      FROM turns t INDEXED BY turns_to_index JOIN sessions s ON s.id = session_id
-                      WHERE indexed_parts < 1 + (t.state = 'ended') ORDER BY t.seq DESC LIMIT ?";
+        let select = concat!(
+            "SELECT t.id, session_id, indexed_parts, CASE t.state WHEN 'ended' THEN 2 ELSE 1 END AS ready_parts,
+                 NOT (t.is_deleted > 0 OR s.is_deleted OR one_shot OR retention = 'short') AS is_searchable
+             FROM turns t ",
+            dialects!("INDEXED BY turns_to_index", ""),
+            " JOIN sessions s ON s.id = session_id WHERE ",
+            dialects!(
+                "indexed_parts < 1 + (t.state = 'ended')",
+                "indexed_parts = 0 OR (indexed_parts = 1 AND t.state = 'ended')"
+            ),
+            " ORDER BY t.seq DESC LIMIT ?"
+        );
         let (mut statements, mut bytes) = (Vec::new(), 0);
         for turn in self.rows(sql!(select, TURNS_PER_WRITE), UnindexedTurn::read).await? {
             for part in turn.parts.clone().filter(|_| turn.is_searchable) {
@@ -92,8 +101,8 @@ impl Store {
                 bytes += text.len();
                 statements.extend((!text.trim().is_empty()).then(|| insert(&turn.id, part, &text)));
             }
-            let update = "UPDATE turns SET indexed_parts = max(indexed_parts, ?) WHERE id = ?";
-            statements.push(sql!(update, turn.parts.end, turn.id));
+            let update = "UPDATE turns SET indexed_parts = ? WHERE id = ? AND indexed_parts < ?";
+            statements.push(sql!(update, turn.parts.end, turn.id, turn.parts.end));
             if bytes >= MAX_TEXT_BYTES {
                 break;
             }
@@ -139,7 +148,7 @@ const OF_SESSION: &str = "rowid >= (SELECT seq << 32 FROM sessions WHERE id = ?)
 
 /// The turn whose id is the parameter, unless it has been deleted since its text was read.
 const UNDELETED_TURN: &str =
-    "turns t JOIN sessions s ON s.id = t.session_id WHERE t.id = ? AND NOT t.is_deleted AND NOT s.is_deleted";
+    "turns t JOIN sessions s ON s.id = t.session_id WHERE t.id = ? AND t.is_deleted = 0 AND NOT s.is_deleted";
 
 fn said_in(messages: &[Message]) -> String {
     let mut said = String::new();
@@ -160,7 +169,7 @@ fn insert(turn: &TurnId, part: u32, text: &str) -> Sql {
     let insert = format!(
         "INSERT INTO search (rowid, text) SELECT (s.seq << 32) + 2 * t.seq + ?, ? FROM {UNDELETED_TURN} AND indexed_parts <= ?"
     );
-    sql!(insert, part, separated(text), turn, part)
+    sql!(insert, part, Words(text), turn, part)
 }
 
 /// Only turns from before there were titles lack their opening.
@@ -170,11 +179,14 @@ fn fill_opening(turn: &TurnId, opening: &str) -> Sql {
     sql!(update, opening, turn)
 }
 
-/// Indexes the session's name with this title.
-pub(super) fn index_label(session: &SessionId, title: &str) -> Sql {
-    let replace = "INSERT OR REPLACE INTO search (rowid, text)
-                   SELECT seq << 32, concat_ws(' ', name, ?) FROM sessions WHERE id = ? AND NOT is_deleted";
-    sql!(replace, separated(title), session)
+/// Indexes the session's name with its title.
+pub(super) fn index_label(session: &SessionId, name: Option<&Name>, title: &str) -> Sql {
+    let insert = "INSERT INTO search (rowid, text) SELECT seq << 32, ? FROM sessions WHERE id = ? AND NOT is_deleted";
+    sql!(insert, Words(&format!("{} {title}", name.map_or("", Name::as_str))), session)
+}
+
+pub(super) fn remove_label(session: &SessionId) -> Sql {
+    sql!("DELETE FROM search WHERE rowid = (SELECT seq << 32 FROM sessions WHERE id = ?)", session)
 }
 
 pub(super) fn remove_session(session: &SessionId) -> Sql {
@@ -186,6 +198,6 @@ pub(super) fn remove_hidden(turn: &TurnId) -> Sql {
     let delete = "DELETE FROM search WHERE rowid IN (
                       SELECT (s.seq << 32) + 2 * t.seq + part.column1
                       FROM turns t JOIN sessions s ON s.id = t.session_id, (VALUES (0), (1)) part
-                      WHERE t.id IN (?, (SELECT parent_id FROM turns WHERE id = ?)) AND t.is_deleted)";
+                      WHERE t.id IN (?, (SELECT parent_id FROM turns WHERE id = ?)) AND t.is_deleted > 0)";
     sql!(delete, turn, turn)
 }

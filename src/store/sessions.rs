@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::sql::{Json, Row, sql};
+use super::sql::{Json, Row, dialects, sql};
 use super::{Budget, Delegation, Durability, FileState, Result, Store, TurnStatus, now};
 use crate::config::{Author, Environment, Overlay, Repo};
 use crate::id::{EnvironmentId, KeyId, SessionId};
@@ -287,9 +287,15 @@ impl Store {
 
     /// The sessions that an earlier gateway left with a sandbox, a turn, a message, or a deletion to come.
     pub async fn sessions_to_recover(&self) -> Result<Vec<SessionId>> {
-        let select = "SELECT id FROM sessions INDEXED BY sessions_live WHERE state <> 'stopped' AND holder IS NULL
-                      UNION SELECT id FROM sessions INDEXED BY sessions_with_messages WHERE waiting_messages > 0
-                      UNION SELECT id FROM sessions INDEXED BY sessions_one_shot WHERE one_shot";
+        let select = concat!(
+            "SELECT id FROM sessions ",
+            dialects!("INDEXED BY sessions_live", ""),
+            " WHERE state <> 'stopped' AND holder IS NULL UNION SELECT id FROM sessions ",
+            dialects!("INDEXED BY sessions_with_messages", ""),
+            " WHERE waiting_messages > 0 UNION SELECT id FROM sessions ",
+            dialects!("INDEXED BY sessions_one_shot", ""),
+            " WHERE one_shot"
+        );
         self.rows(sql!(select), |row| row.parsed("id")).await
     }
 

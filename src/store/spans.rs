@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::Event;
 
-use super::sql::{Json, Row, sql};
+use super::sql::{Json, Row, dialects, sql};
 use super::{Result, Store, Turn};
 use crate::id::SessionId;
 
@@ -28,8 +28,8 @@ impl Store {
         let select = "SELECT t.*, (SELECT min(number) FROM events WHERE turn_id = t.id) AS first_event,
                           e.number AS last_event, e.created_at AS last_event_at, e.event = ? AS has_given_up_calls
                       FROM turns t CROSS JOIN events e
-                          ON e.rowid = (SELECT rowid FROM events WHERE turn_id = t.id ORDER BY number DESC LIMIT 1)
-                      WHERE t.session_id = ? AND t.number > 0 AND NOT t.is_deleted ORDER BY t.number";
+                      WHERE e.turn_id = t.id AND e.number = (SELECT max(number) FROM events WHERE turn_id = t.id)
+                          AND t.session_id = ? AND t.number > 0 AND t.is_deleted = 0 ORDER BY t.number";
         let read = |row: &Row| {
             Ok(TurnSpan {
                 turn: Turn::read(row)?,
@@ -43,8 +43,14 @@ impl Store {
     }
 
     pub async fn outputs(&self, session: &SessionId) -> Result<Outputs> {
-        let select = r#"SELECT turn_id, event FROM events INDEXED BY events_of_outputs
-                        WHERE session_id = ? AND event GLOB '{"type":"output",*' ORDER BY number"#;
+        let select = concat!(
+            "SELECT turn_id, event FROM events ",
+            dialects!(
+                r#"INDEXED BY events_of_outputs WHERE event GLOB '{"type":"output",*'"#,
+                r#"WHERE event LIKE '{"type":"output",%'"#
+            ),
+            " AND session_id = ? ORDER BY number"
+        );
         let read = |row: &Row| Ok((row.parsed::<Option<TurnId>>("turn_id")?, row.json::<Event>("event")?));
         let mut outputs = Outputs::new();
         for row in self.rows(sql!(select, session), read).await? {

@@ -1,18 +1,17 @@
-//! Statements with their parameters, and the rows that they return.
+//! Statements with their parameters.
 
 use std::borrow::Cow;
 
-use moorage_protocol::failure::Failure;
 use moorage_protocol::id::TurnId;
 use moorage_protocol::money::Usd;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
-use sqlx::sqlite::{SqliteArguments, SqliteQueryResult, SqliteRow};
-use sqlx::{AssertSqlSafe, Decode, Row as _, Sqlite, SqliteConnection, Type};
+use sqlx::sqlite::{SqliteArguments, SqliteQueryResult};
+use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection};
 
 use super::error::from_database;
-use super::{Result, Store};
+pub use super::row::Row;
+use super::{Readers, Result, Store};
 use crate::day::Day;
 use crate::id::{ConversationId, FileId, KeyId, SessionId, WebhookId};
 use crate::name::Name;
@@ -28,6 +27,15 @@ macro_rules! sql {
     };
 }
 pub(super) use sql;
+
+/// A piece of a statement that differs between SQLite and PostgreSQL. Both texts must have the same parameters. To SQLite
+/// the second is a comment, so it runs the statement as it is.
+macro_rules! dialects {
+    ($sqlite:literal, $postgres:literal) => {
+        concat!("/*sqlite*/", $sqlite, " /*postgres ", $postgres, " */")
+    };
+}
+pub(super) use dialects;
 
 /// A statement. Its text is always made of constants; values are parameters.
 #[derive(Debug)]
@@ -46,9 +54,14 @@ impl Sql {
 #[derive(Debug)]
 pub enum Parameter {
     Null,
+    Boolean(bool),
     Integer(i64),
     Text(String),
     Bytes(Vec<u8>),
+    /// Text for the full-text index.
+    Words(String),
+    /// What to look for in that index, in the syntax of FTS5.
+    Phrase(String),
 }
 
 pub trait ToParameter {
@@ -91,7 +104,8 @@ macro_rules! parameters {
     };
 }
 parameters!(i64 => |number| Parameter::Integer(*number));
-parameters!(bool, u32 => |number| Parameter::Integer(i64::from(*number)));
+parameters!(bool => |flag| Parameter::Boolean(*flag));
+parameters!(u32 => |number| Parameter::Integer(i64::from(*number)));
 parameters!(str, String, Name, ConversationId, FileId, KeyId, SessionId, TurnId => |text| Parameter::Text(text.to_string()));
 parameters!(WebhookId => |id| Parameter::Text(id.to_string()));
 parameters!(Usd => |amount| Parameter::Integer(amount.nanos()));
@@ -105,8 +119,9 @@ fn query(statements: &[Sql]) -> sqlx::query::Query<'static, Sqlite, SqliteArgume
     for parameter in statements.iter().flat_map(|statement| &statement.parameters) {
         query = match parameter {
             Parameter::Null => query.bind(None::<i64>),
+            Parameter::Boolean(flag) => query.bind(flag),
             Parameter::Integer(number) => query.bind(number),
-            Parameter::Text(text) => query.bind(text),
+            Parameter::Text(text) | Parameter::Words(text) | Parameter::Phrase(text) => query.bind(text),
             Parameter::Bytes(bytes) => query.bind(bytes),
         };
     }
@@ -118,43 +133,24 @@ pub async fn execute(connection: &mut SqliteConnection, statements: &[Sql]) -> s
     query(statements).execute(connection).await
 }
 
-pub struct Row(SqliteRow);
-
-impl Row {
-    pub fn get<'r, T: Decode<'r, Sqlite> + Type<Sqlite>>(&'r self, column: &str) -> Result<T> {
-        self.0.try_get(column).map_err(from_database)
-    }
-
-    /// Reads an id, a name or a unit variant of an enum from its text.
-    pub fn parsed<T: DeserializeOwned>(&self, column: &str) -> Result<T> {
-        let text: Option<String> = self.get(column)?;
-        serde_json::from_value(text.into()).map_err(|error| damaged(column, &error))
-    }
-
-    pub fn money(&self, column: &str) -> Result<Usd> {
-        self.get(column).map(Usd::from_nanos)
-    }
-
-    pub fn json<T: DeserializeOwned>(&self, column: &str) -> Result<T> {
-        let text: Option<&str> = self.get(column)?;
-        serde_json::from_str(text.unwrap_or("null")).map_err(|error| damaged(column, &error))
-    }
-}
-
-/// The parser's message is left out, since it can quote the text of a conversation.
-pub fn damaged(what: &str, error: &serde_json::Error) -> Failure {
-    Failure::internal(format_args!("a stored `{what}` is damaged at character {}", error.column()))
-}
-
 impl Store {
     pub(super) async fn rows<T>(&self, sql: Sql, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         self.rows_of_all(&[sql], read).await
     }
 
-    /// The rows of several statements, which reach the connection's thread together.
+    /// The rows of several statements, which have the same columns and are sent together.
     pub(super) async fn rows_of_all<T>(&self, statements: &[Sql], read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
-        let rows = query(statements).fetch_all(&self.readers).await.map_err(from_database)?;
-        rows.into_iter().map(|row| read(&Row(row))).collect()
+        match &self.readers {
+            Readers::Sqlite(pool) => {
+                let rows = query(statements).fetch_all(pool).await.map_err(from_database)?;
+                rows.into_iter().map(|row| read(&Row::Sqlite(row))).collect()
+            }
+            #[cfg(feature = "cluster")]
+            Readers::Postgres(postgres) => {
+                let rows = Box::pin(postgres.fetch(statements)).await?;
+                rows.into_iter().map(|row| read(&Row::Postgres(row))).collect()
+            }
+        }
     }
 
     /// For a statement that returns one row at most.

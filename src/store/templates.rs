@@ -52,7 +52,8 @@ impl Store {
     /// Each template's id, recipe and time of creation, the most recently used first. One that is not whole has no time.
     pub async fn all_templates(&self) -> Result<Vec<(SessionId, String, Option<i64>)>> {
         let select = sql!(
-            "SELECT id, recipe, CASE WHEN used_at IS NOT NULL THEN created_at END AS made FROM templates ORDER BY used_at DESC"
+            "SELECT id, recipe, CASE WHEN used_at IS NOT NULL THEN created_at END AS made FROM templates
+             ORDER BY used_at DESC NULLS LAST"
         );
         self.rows(select, |row| Ok((row.parsed("id")?, row.get("recipe")?, row.get("made")?))).await
     }

@@ -167,7 +167,7 @@ impl Store {
 
     pub async fn turn_numbered(&self, session: &SessionId, number: i64) -> Result<Option<Turn>> {
         let select = sql!(
-            "SELECT * FROM turns WHERE session_id = ? AND number = ? AND number > 0 AND NOT is_deleted",
+            "SELECT * FROM turns WHERE session_id = ? AND number = ? AND number > 0 AND is_deleted = 0",
             session,
             number
         );
@@ -181,7 +181,7 @@ impl Store {
         let select = format!(
             "SELECT *, (SELECT min(number) FROM events WHERE turn_id = turns.id) AS first_event,
                  (SELECT max(number) FROM events WHERE turn_id = turns.id) AS last_event
-             FROM turns WHERE session_id = ? AND NOT is_deleted AND {range} LIMIT 1"
+             FROM turns WHERE session_id = ? AND is_deleted = 0 AND {range} LIMIT 1"
         );
         let read = |row: &Row| {
             Ok(TurnRecord {
@@ -200,7 +200,7 @@ impl Store {
 
     /// A session's rows, oldest first, without those that were deleted.
     pub async fn all_turns(&self, session: &SessionId) -> Result<Vec<Turn>> {
-        self.rows(sql!("SELECT * FROM turns WHERE session_id = ? AND NOT is_deleted ORDER BY seq", session), Turn::read)
+        self.rows(sql!("SELECT * FROM turns WHERE session_id = ? AND is_deleted = 0 ORDER BY seq", session), Turn::read)
             .await
     }
 
@@ -244,7 +244,7 @@ impl Store {
 
     /// A turn, unless it was deleted as a response.
     pub async fn undeleted_turn(&self, id: &TurnId) -> Result<Option<Turn>> {
-        self.row(sql!("SELECT * FROM turns WHERE id = ? AND NOT is_deleted", id), Turn::read).await
+        self.row(sql!("SELECT * FROM turns WHERE id = ? AND is_deleted = 0", id), Turn::read).await
     }
 
     async fn selected_value<T: serde::de::DeserializeOwned>(&self, select: Sql) -> Result<Option<T>> {
@@ -256,9 +256,9 @@ impl Store {
 
     /// The newest turns that were made for `request`.
     pub async fn turns_for_request(&self, request: Digest, body: Digest) -> Result<Vec<EarlierTurn>> {
-        let select =
-            "SELECT *, body = ? AS is_same_body, id IS (SELECT last FROM sessions s WHERE s.id = session_id) AS is_last
-                      FROM turns WHERE request = ? ORDER BY seq DESC LIMIT 256";
+        let select = "SELECT *, body = ? AS is_same_body,
+                 id IS NOT DISTINCT FROM (SELECT last FROM sessions s WHERE s.id = session_id) AS is_last
+             FROM turns WHERE request = ? ORDER BY seq DESC LIMIT 256";
         let read = |row: &Row| {
             Ok(EarlierTurn {
                 turn: Turn::read(row)?,

@@ -145,33 +145,36 @@ impl Store {
             "INSERT INTO usage (key_id, day, session_id, model, calls, unpriced_calls, input_tokens, cached_tokens,
                  cache_write_tokens, output_tokens, cost)
              VALUES (?, ?, coalesce(?, ''), ?, 1, ?, ?, ?, ?, ?, ?)
-             ON CONFLICT DO UPDATE SET calls = calls + 1,
-                 unpriced_calls = unpriced_calls + excluded.unpriced_calls,
-                 input_tokens = input_tokens + excluded.input_tokens,
-                 cached_tokens = cached_tokens + excluded.cached_tokens,
-                 cache_write_tokens = cache_write_tokens + excluded.cache_write_tokens,
-                 output_tokens = output_tokens + excluded.output_tokens,
-                 cost = cost + excluded.cost",
+             ON CONFLICT (key_id, day, session_id, model) DO UPDATE SET calls = usage.calls + 1,
+                 unpriced_calls = usage.unpriced_calls + excluded.unpriced_calls,
+                 input_tokens = usage.input_tokens + excluded.input_tokens,
+                 cached_tokens = usage.cached_tokens + excluded.cached_tokens,
+                 cache_write_tokens = usage.cache_write_tokens + excluded.cache_write_tokens,
+                 output_tokens = usage.output_tokens + excluded.output_tokens,
+                 cost = usage.cost + excluded.cost",
             call.key,
             call.day,
             call.session,
             call.model,
-            call.cost.is_none(),
+            i64::from(call.cost.is_none()),
             count(call.usage.input_tokens),
             count(call.usage.cached_tokens),
             count(call.usage.cache_write_tokens),
             count(call.usage.output_tokens),
             cost,
         );
-        let charge = "UPDATE sessions SET spent = spent + ?, cost = cost + iif(id = ?, ?, 0) WHERE budget_holder = ?";
+        let charge = "UPDATE sessions SET spent = spent + ?, cost = cost + CASE WHEN id = ? THEN ? ELSE 0 END
+                      WHERE budget_holder = ?";
         let charge = sql!(charge, cost, call.session, cost, call.budget_holder);
         self.writer.write(vec![upsert, charge], Durability::Written).await
     }
 
     pub async fn key_usage(&self, key: &KeyId, today: Day) -> Result<KeyUsage> {
-        let select = "SELECT sum(calls) AS calls, sum(input_tokens) AS input, sum(cached_tokens) AS cached,
-                          sum(output_tokens) AS output, sum(iif(day = ?, input_tokens + output_tokens, 0)) AS today,
-                          sum(cost) AS cost, sum(iif(day = ?, cost, 0)) AS of_day, sum(iif(day >= ?, cost, 0)) AS of_month
+        let select = "SELECT CAST(sum(calls) AS BIGINT) AS calls, CAST(sum(input_tokens) AS BIGINT) AS input,
+                          CAST(sum(cached_tokens) AS BIGINT) AS cached, CAST(sum(output_tokens) AS BIGINT) AS output,
+                          CAST(sum(input_tokens + output_tokens) FILTER (WHERE day = ?) AS BIGINT) AS today,
+                          CAST(sum(cost) AS BIGINT) AS cost, CAST(sum(cost) FILTER (WHERE day = ?) AS BIGINT) AS of_day,
+                          CAST(sum(cost) FILTER (WHERE day >= ?) AS BIGINT) AS of_month
                       FROM usage WHERE key_id = ? GROUP BY key_id";
         let read = |row: &Row| {
             Ok(KeyUsage {
@@ -203,12 +206,13 @@ impl Store {
         let of_key = if key.is_some() { "key_id = ?" } else { "? IS NULL" };
         let select = format!(
             "SELECT {by_key} AS by_key, {by_session} AS by_session, {by_model} AS by_model, {by_day} AS by_day,
-                 sum(calls) AS calls, sum(unpriced_calls) AS unpriced, sum(input_tokens) AS input,
-                 sum(cached_tokens) AS cached, sum(cache_write_tokens) AS written, sum(output_tokens) AS output,
-                 sum(cost) AS total
+                 CAST(sum(calls) AS BIGINT) AS calls, CAST(sum(unpriced_calls) AS BIGINT) AS unpriced,
+                 CAST(sum(input_tokens) AS BIGINT) AS input, CAST(sum(cached_tokens) AS BIGINT) AS cached,
+                 CAST(sum(cache_write_tokens) AS BIGINT) AS written, CAST(sum(output_tokens) AS BIGINT) AS output,
+                 CAST(sum(cost) AS BIGINT) AS total
              FROM usage
              WHERE {of_key} AND session_id = coalesce(?, session_id) AND day BETWEEN coalesce(?, 0) AND coalesce(?, day)
-             GROUP BY 1, 2, 3, 4 ORDER BY total DESC, 1, 2, 3, 4 LIMIT ? OFFSET ?"
+             GROUP BY 1, 2, 3, 4 ORDER BY total DESC, 1, 2 NULLS FIRST, 3 NULLS FIRST, 4 LIMIT ? OFFSET ?"
         );
         let read = |row: &Row| {
             Ok(UsageRow {

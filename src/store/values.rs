@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::error::from_blob;
-use super::sql::{damaged, sql};
+use super::row::damaged;
+use super::sql::sql;
 use super::{Result, Store};
 use crate::heavy;
 use crate::id::ConversationId;

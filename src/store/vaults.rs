@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::sql::{Json, Row, sql};
+use super::sql::{Json, Row, dialects, sql};
 use super::{Durability, Result, Store};
 use crate::id::{CredentialId, KeyId, VaultId};
 
@@ -145,8 +145,12 @@ impl Store {
 
     /// The credentials in those of the vaults that the key has, oldest first.
     pub async fn credentials(&self, key: &KeyId, vaults: &[VaultId]) -> Result<Vec<CredentialRecord>> {
-        let select = "SELECT c.* FROM credentials c JOIN vaults v ON v.id = c.vault_id
-                      WHERE +v.key_id = ? AND v.id IN (SELECT value FROM json_each(?)) ORDER BY c.seq";
+        let select = concat!(
+            "SELECT c.* FROM credentials c JOIN vaults v ON v.id = c.vault_id WHERE ",
+            // The `+` keeps SQLite from reading all of the key's vaults.
+            dialects!("+v.key_id", "v.key_id"),
+            " = ? AND v.id IN (SELECT value FROM json_each(?)) ORDER BY c.seq"
+        );
         self.rows(sql!(select, key, Json(vaults)), CredentialRecord::read).await
     }
 

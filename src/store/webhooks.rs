@@ -91,8 +91,10 @@ impl Store {
 
     /// The endpoints that have queued events, each with the time at which its next is due, earliest first.
     pub async fn webhook_schedule(&self) -> Result<Vec<(WebhookId, i64)>> {
-        let select = "SELECT id, (SELECT min(due_at) FROM webhook_deliveries WHERE endpoint_id = e.id) AS due
-                      FROM webhook_endpoints e WHERE due IS NOT NULL ORDER BY due";
+        let select =
+            "SELECT * FROM (SELECT id, (SELECT min(due_at) FROM webhook_deliveries WHERE endpoint_id = e.id) AS due
+                                     FROM webhook_endpoints e) endpoints
+                      WHERE due IS NOT NULL ORDER BY due";
         self.rows(sql!(select), |row| Ok((row.parsed("id")?, row.get("due")?))).await
     }
 

@@ -2,12 +2,33 @@
 
 use moorage_protocol::failure::Failure;
 
+use super::sql::{Parameter, ToParameter};
+
 const MAX_QUERY_BYTES: usize = 1024;
 const MAX_QUERY_WORDS: usize = 16;
 
 /// A query. A session matches if each word occurs somewhere in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Search(Vec<String>);
+pub struct Search(Vec<Phrase>);
+
+/// One word of a query, as an FTS5 phrase.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Phrase(String);
+
+/// A text that is to be indexed.
+pub(super) struct Words<'a>(pub &'a str);
+
+impl ToParameter for Phrase {
+    fn to_parameter(&self) -> Parameter {
+        Parameter::Phrase(self.0.clone())
+    }
+}
+
+impl ToParameter for Words<'_> {
+    fn to_parameter(&self) -> Parameter {
+        Parameter::Words(separated(self.0))
+    }
+}
 
 impl Search {
     /// No character of `query` is an operator. A blank one gives `None`.
@@ -19,21 +40,21 @@ impl Search {
         Ok((!query.trim().is_empty()).then(|| Self(words.map(pattern).collect())))
     }
 
-    /// One FTS5 phrase for each word. There is none if the query was all punctuation.
-    pub(super) fn patterns(&self) -> &[String] {
+    /// There is none if the query was all punctuation.
+    pub(super) fn patterns(&self) -> &[Phrase] {
         &self.0
     }
 }
 
-fn pattern(word: &str) -> String {
+fn pattern(word: &str) -> Phrase {
     // A single letter starts so many words that FTS5 would read much of the index.
     let prefix = if word.chars().filter(|c| c.is_alphanumeric()).count() > 1 { "*" } else { "" };
-    format!("\"{}\"{prefix}", separated(word).replace('"', " "))
+    Phrase(format!("\"{}\"{prefix}", separated(word).replace('"', " ")))
 }
 
 /// SQLite finds words by the spaces between them. Where a script has none, each character is made a word, so that a
 /// phrase finds any run of them.
-pub(super) fn separated(text: &str) -> String {
+fn separated(text: &str) -> String {
     let mut words = String::with_capacity(text.len());
     for c in text.chars() {
         match u32::from(c) {

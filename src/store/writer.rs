@@ -12,13 +12,13 @@ use super::error::from_database;
 use super::sql::{Sql, execute, sql};
 
 /// The most writes that wait for the connection, and so the most in one transaction.
-const QUEUE_LENGTH: usize = 256;
+pub const QUEUE_LENGTH: usize = 256;
 /// The connection keeps each text prepared, and short lists of statements recur.
 const STATEMENTS_PER_TRIP: usize = 16;
 
 const PURGE_RETRY: Duration = Duration::from_secs(2);
 
-/// What a finished write survives.
+/// What a finished write survives. On PostgreSQL every write is `Synced`, and no more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Durability {
     /// A crash of the gateway. After a power cut it may be missing, until a later write has been synced.
@@ -34,22 +34,27 @@ pub enum Durability {
 #[derive(Clone, Debug)]
 pub struct Writer(mpsc::Sender<Request>);
 
-enum Request {
+pub enum Request {
     Write(Write),
     Close(oneshot::Sender<()>),
 }
 
-struct Write {
-    statements: Vec<Sql>,
+pub struct Write {
+    pub statements: Vec<Sql>,
     durability: Durability,
-    done: oneshot::Sender<Result<()>>,
+    pub done: oneshot::Sender<Result<()>>,
 }
 
 impl Writer {
-    pub fn spawn(connection: SqliteConnection) -> Self {
+    pub fn new() -> (Self, mpsc::Receiver<Request>) {
         let (sender, requests) = mpsc::channel(QUEUE_LENGTH);
+        (Self(sender), requests)
+    }
+
+    pub fn spawn(connection: SqliteConnection) -> Self {
+        let (writer, requests) = Self::new();
         tokio::spawn(serve(connection, requests));
-        Self(sender)
+        writer
     }
 
     /// Runs all of the statements, or none.

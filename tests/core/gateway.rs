@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use crate::fake_agent::FakeAgents;
+use crate::postgres;
 
 pub const KEY: &str = "key";
 pub const MODEL: &str = "claude-code";
@@ -24,6 +25,8 @@ pub struct Gateway {
     pub state: AppState,
     router: Router,
     dir: tempfile::TempDir,
+    /// Set if the store is on PostgreSQL.
+    pub database: Option<postgres::Database>,
 }
 
 #[derive(Debug)]
@@ -44,11 +47,13 @@ impl Gateway {
         #[expect(deprecated, reason = "reqwest wants a provider, though no test here speaks TLS")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let dir = tempfile::tempdir().unwrap();
-        let config = Config::parse(&format!("{CONFIG}{config}"), Path::new("/"), &|_| None).unwrap();
-        let (store, agents) = (Store::open(dir.path()).await.unwrap(), FakeAgents::new());
+        let mut config = Config::parse(&format!("{CONFIG}{config}"), Path::new("/"), &|_| None).unwrap();
+        let database = postgres::is_default().then(postgres::Database::new);
+        config.database = database.as_ref().map(|it| moorage::config::Database::parse(&it.url).unwrap());
+        let (store, agents) = (Store::open_configured(&config, dir.path()).await.unwrap(), FakeAgents::new());
         let backend = Arc::new(agents.clone());
         let state = moorage::app::open(Arc::new(config), dir.path(), store, &KEY.into(), backend).await.unwrap();
-        Self { agents, router: moorage::api::router(state.clone()), state, dir }
+        Self { agents, router: moorage::api::router(state.clone()), state, dir, database }
     }
 
     /// Returns as soon as there are headers. The request does not borrow the gateway, so it can be spawned.

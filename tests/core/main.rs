@@ -1,5 +1,6 @@
 //! The gateway's routes, routing, sessions and store, in this process and with a fake agent. These tests need no root and
-//! no installed program. `tests/it` runs the real binary with real agents and sandboxes.
+//! no installed program, unless `MOORAGE_TEST_DATABASE=postgres` puts their store on PostgreSQL.
+//! `tests/it` runs the real binary with real agents and sandboxes.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
@@ -15,6 +16,8 @@ mod forks;
 mod gateway;
 mod layout;
 mod messages;
+#[path = "../postgres/mod.rs"]
+mod postgres;
 mod property;
 mod resending;
 mod socket;

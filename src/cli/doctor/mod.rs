@@ -1,5 +1,6 @@
 //! `moorage doctor`: tries what a gateway needs, and says how to fix what fails.
 
+mod database;
 mod providers;
 mod sandboxes;
 
@@ -73,6 +74,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let data_dir = places.data_dir()?;
     if let Some(config) = report.passes("config", places.config()) {
         report.add("config", Status::Ok, format!("the default profile is {}", config.default_profile));
+        database::check(&mut report, &config).await;
         sandboxes::check(&mut report, &config, &data_dir).await;
         providers::check(&mut report, &config).await;
     }

@@ -37,7 +37,7 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(&mut self, args: &Args, places: &Places) -> anyhow::Result<Source> {
-        let config = Arc::new(Config::load_without_providers(places.config.as_deref())?);
+        let config = Arc::new(places.config_without_providers()?);
         let data_dir = places.data_dir()?;
         let environment = config.environment(args.profile.as_deref(), args.image.as_deref());
         let environment = environment.and_then(|environment| {
@@ -150,7 +150,7 @@ impl Connection {
                 (session.id, source)
             }
             None => {
-                let session = local::find(&local::open_store(data_dir).await?, name).await.context(HINT)?;
+                let session = local::find(&local::open_store(&config, data_dir).await?, name).await.context(HINT)?;
                 (session.id.clone(), local::connect_to_holder(data_dir, &session).await.ok_or_else(stopped)?)
             }
         };

@@ -44,9 +44,9 @@ pub async fn lock_setup(data_dir: &Path) -> anyhow::Result<File> {
     locked.with_context(|| format!("cannot write in the data directory {}", data_dir.display()))
 }
 
-pub async fn open_store(data_dir: &Path) -> anyhow::Result<Store> {
+pub async fn open_store(config: &Config, data_dir: &Path) -> anyhow::Result<Store> {
     let lock = lock_setup(data_dir).await?;
-    let store = Store::open_beside_gateway(data_dir).await?;
+    let store = Store::open_beside_gateway(config, data_dir).await?;
     drop(lock);
     mcp::clean_up_after_killed_commands(data_dir, &store).await;
     Ok(store)
@@ -68,7 +68,7 @@ pub async fn connect_to_holder(data_dir: &Path, session: &SessionRecord) -> Opti
 impl LocalSession {
     /// Takes a directory for a new session.
     pub async fn claim(config: Arc<Config>, data_dir: &Path) -> anyhow::Result<Self> {
-        let (id, store) = (SessionId::random(), open_store(data_dir).await?);
+        let (id, store) = (SessionId::random(), open_store(&config, data_dir).await?);
         let dir = HolderDir::claim(data_dir, &id, &config.sandbox)?;
         Ok(Self { id, dir, config, data_dir: data_dir.to_owned(), store, running: None, runner: None })
     }

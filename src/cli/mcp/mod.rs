@@ -124,7 +124,7 @@ fn count(tools: usize) -> String {
 /// `moorage logs SESSION SERVER` where no gateway runs.
 pub async fn logs(places: &Places, session: &str, server: &str, tail: usize) -> anyhow::Result<Logs> {
     let data_dir = places.data_dir()?;
-    let store = local::open_store(&data_dir).await?;
+    let store = local::open_store(&places.config_without_providers()?, &data_dir).await?;
     let session = local::find(&store, session).await?;
     let report = match local::connect_to_holder(&data_dir, &session).await {
         Some(source) => source.report(StatusQuery::ALL).await?,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Output, Stdio};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use toml::Table;
 
 use super::process::Process;
-use super::{Client, MOORAGE, Model, PROVIDER_KEY, claude, within};
+use super::{Client, MOORAGE, Model, PROVIDER_KEY, claude, postgres, within};
 
 pub const ADMIN_KEY: &str = "test-admin-key-0123456789abcdef";
 
@@ -23,6 +23,8 @@ pub struct Setup {
     env: Vec<(String, String)>,
     has_provider: bool,
     binary: PathBuf,
+    /// For a run on PostgreSQL, if the config names no database.
+    database: OnceLock<postgres::Database>,
 }
 
 /// Derefs to a `Client` with the admin key. Dropping it stops its sessions, and prints its log if the test failed.
@@ -41,7 +43,16 @@ impl Setup {
     pub fn new() -> Self {
         let dir = tempfile::Builder::new().prefix("moorage-").tempdir().unwrap();
         let (data, binary) = (dir.path().join("data"), MOORAGE.into());
-        Self { model: Model::start(), data, dir, env: Vec::new(), has_provider: true, binary }.config("")
+        Self {
+            model: Model::start(),
+            data,
+            dir,
+            env: Vec::new(),
+            has_provider: true,
+            binary,
+            database: OnceLock::new(),
+        }
+        .config("")
     }
 
     /// Lays `toml` over the defaults, key by key: the scripted provider, the cached Claude Code and bubblewrap.
@@ -106,6 +117,9 @@ impl Setup {
             config.remove("providers");
         }
         overlay(&mut config, toml.parse().unwrap());
+        if postgres::is_default() && !config.contains_key("database") {
+            config.insert("database".into(), self.database.get_or_init(postgres::Database::new).url.clone().into());
+        }
         std::fs::write(self.config_file(), config.to_string()).unwrap();
     }
 

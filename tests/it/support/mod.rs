@@ -15,6 +15,8 @@ mod frames;
 mod gateway;
 mod model;
 mod open_responses;
+#[path = "../../postgres/mod.rs"]
+pub mod postgres;
 mod process;
 mod programs;
 mod request;
