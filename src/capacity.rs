@@ -1,14 +1,14 @@
 //! The limits on what sessions use at once, shared fairly among API keys.
 //!
-//! A free slot goes to the waiting key that holds the fewest. If none is free, the session that has been idle longest
-//! is told to give its slot up.
+//! A free slot goes to the waiting key that holds the fewest, and keys that hold equally many take turns. If none is
+//! free, the session that has been idle longest is told to give its slot up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use moorage_protocol::failure::{Code, Failure};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::id::KeyId;
 
@@ -49,6 +49,15 @@ pub enum SlotUse {
     Leaving,
 }
 
+/// How a capacity is being used. Holders that are leaving are not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub limit: usize,
+    pub busy: usize,
+    pub idle: usize,
+    pub waiting: usize,
+}
+
 /// A slot, or a place in the queue for one. Dropping it releases either.
 pub struct Slot {
     capacity: Capacity,
@@ -61,6 +70,9 @@ struct Slots {
     /// Counts requests and changes of use, to order both.
     clock: u64,
     entries: BTreeMap<u64, Entry>,
+    /// The entries that are not held, each with when it came or when its key was last served, whichever is later.
+    waiting: BTreeMap<u64, u64>,
+    has_idle: Arc<Notify>,
 }
 
 struct Entry {
@@ -79,7 +91,8 @@ impl Standing {
 
 impl Capacity {
     pub fn new(limit: usize) -> Self {
-        Self(Arc::new(Mutex::new(Slots { limit, clock: 0, entries: BTreeMap::new() })))
+        let (entries, waiting, has_idle) = Default::default();
+        Self(Arc::new(Mutex::new(Slots { limit, clock: 0, entries, waiting, has_idle })))
     }
 
     /// A lower limit takes no slot from a holder that is busy.
@@ -112,20 +125,32 @@ impl Capacity {
         claims().count() < slots.limit && claims().filter(|entry| entry.key == *key).count() < key_limit
     }
 
+    pub fn load(&self) -> Load {
+        let slots = self.0.lock();
+        let count = |wanted| slots.entries.values().filter(|it| it.held.is_some_and(|(used, _)| used == wanted)).count();
+        Load { limit: slots.limit, busy: count(SlotUse::Busy), idle: count(SlotUse::Idle), waiting: slots.waiting.len() }
+    }
+
+    /// Returns once a holder has become idle since the last call. It is for one caller.
+    pub async fn until_one_is_idle(&self) {
+        let has_idle = self.0.lock().has_idle.clone();
+        has_idle.notified().await;
+    }
+
+    /// Tells up to `count` holders to leave, those first that have been idle longest. Returns how many it has told.
+    pub fn evict_idle(&self, count: usize) -> usize {
+        self.0.lock().evict_idle(None, count)
+    }
+
     /// Changes the limit of a key's requests so far. Of its holders beyond that, the longest idle ones are evicted.
     pub fn set_key_limit(&self, key: &KeyId, key_limit: usize) {
         let mut slots = self.0.lock();
-        let (mut staying, mut idle) = (0_usize, Vec::new());
-        for (&number, entry) in slots.entries.iter_mut().filter(|(_, entry)| entry.key == *key) {
+        let mut staying = 0_usize;
+        for entry in slots.entries.values_mut().filter(|entry| entry.key == *key) {
             entry.key_limit = key_limit;
-            let Some((used, since)) = entry.held.filter(|(used, _)| *used != SlotUse::Leaving) else { continue };
-            staying += 1;
-            idle.extend((used == SlotUse::Idle).then_some((since, number)));
+            staying += usize::from(entry.held.is_some_and(|(used, _)| used != SlotUse::Leaving));
         }
-        idle.sort_unstable();
-        for (_, number) in idle.into_iter().take(staying.saturating_sub(key_limit)) {
-            slots.update(number, SlotUse::Leaving, Standing::Evicted);
-        }
+        slots.evict_idle(Some(key), staying.saturating_sub(key_limit));
         slots.serve_waiting();
     }
 
@@ -134,9 +159,10 @@ impl Capacity {
         slots.clock += 1;
         let number = slots.clock;
         let (standing, receiver) = watch::channel(if held.is_some() { Standing::Granted } else { Standing::Refused });
-        let waiting = slots.entries.values().filter(|entry| entry.held.is_none() && entry.key == *key).count();
+        let waiting = slots.waiting.keys().filter(|number| slots.entries[*number].key == *key).count();
         if held.is_some() || waiting < MAX_WAITING_PER_KEY {
             slots.entries.insert(number, Entry { key: key.clone(), key_limit, held, standing });
+            slots.waiting.extend(held.is_none().then_some((number, number)));
             slots.serve_waiting();
         }
         Slot { capacity: self.clone(), number, standing: receiver }
@@ -170,6 +196,9 @@ impl Slot {
             entry.held = Some((used, since));
             entry.set(Standing::Granted);
             slots.serve_waiting();
+            if used == SlotUse::Idle {
+                slots.has_idle.notify_one();
+            }
         }
     }
 }
@@ -178,6 +207,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let mut slots = self.capacity.0.lock();
         slots.entries.remove(&self.number);
+        slots.waiting.remove(&self.number);
         slots.serve_waiting();
     }
 }
@@ -190,8 +220,7 @@ impl Entry {
 
 impl Slots {
     fn serve_waiting(&mut self) {
-        let mut waiting: Vec<u64> = self.entries.iter().filter(|(_, it)| it.held.is_none()).map(|(n, _)| *n).collect();
-        if waiting.is_empty() {
+        if self.waiting.is_empty() {
             return;
         }
         let mut held_by_key: HashMap<KeyId, usize> = HashMap::new();
@@ -205,10 +234,9 @@ impl Slots {
             }
         }
         yielding.sort_unstable();
-        let mut held = self.entries.len() - waiting.len();
-        waiting.sort_by_key(|number| held_by_key.get(&self.entries[number].key).copied().unwrap_or(0));
+        let mut held = self.entries.len() - self.waiting.len();
 
-        for number in waiting {
+        for number in self.queue(&held_by_key) {
             let Entry { key, key_limit, .. } = &self.entries[&number];
             let held_by_own_key = held_by_key.entry(key.clone()).or_default();
             let limit = if *held_by_own_key >= *key_limit {
@@ -218,7 +246,7 @@ impl Slots {
             } else {
                 *held_by_own_key += 1;
                 held += 1;
-                self.update(number, SlotUse::Busy, Standing::Granted);
+                self.grant(number);
                 continue;
             };
             let would_help = |holder: u64| matches!(limit, Limit::Gateway(_)) || self.entries[&holder].key == *key;
@@ -230,6 +258,47 @@ impl Slots {
                 None => self.entries[&number].set(Standing::Waiting(limit)),
             }
         }
+    }
+
+    /// The waiting entries, by how many slots their keys would hold before each is served, and then by their turn.
+    fn queue(&self, held_by_key: &HashMap<KeyId, usize>) -> Vec<u64> {
+        let mut would_hold = HashMap::new();
+        let mut queue = Vec::with_capacity(self.waiting.len());
+        for (&number, &since) in &self.waiting {
+            let key = &self.entries[&number].key;
+            let count = would_hold.entry(key).or_insert_with(|| held_by_key.get(key).copied().unwrap_or(0));
+            queue.push((*count, since, number));
+            *count += 1;
+        }
+        queue.sort_unstable();
+        queue.into_iter().map(|(.., number)| number).collect()
+    }
+
+    /// The key's other requests go behind those of the keys that are waiting now.
+    fn grant(&mut self, number: u64) {
+        self.clock += 1;
+        self.waiting.remove(&number);
+        for (other, since) in &mut self.waiting {
+            if self.entries[other].key == self.entries[&number].key {
+                *since = self.clock;
+            }
+        }
+        self.update(number, SlotUse::Busy, Standing::Granted);
+    }
+
+    fn evict_idle(&mut self, key: Option<&KeyId>, count: usize) -> usize {
+        let mut idle = Vec::new();
+        for (&number, entry) in self.entries.iter().filter(|(_, entry)| key.is_none_or(|key| entry.key == *key)) {
+            if let Some((SlotUse::Idle, since)) = entry.held {
+                idle.push((since, number));
+            }
+        }
+        idle.sort_unstable();
+        idle.truncate(count);
+        for &(_, number) in &idle {
+            self.update(number, SlotUse::Leaving, Standing::Evicted);
+        }
+        idle.len()
     }
 
     fn update(&mut self, number: u64, used: SlotUse, standing: Standing) {
@@ -269,6 +338,23 @@ mod tests {
         let mut of_modest = capacity.request(&modest, ANY);
         of_greedy.remove(0);
         assert_eq!(of_modest.standing(), Standing::Granted);
+    }
+
+    #[test]
+    fn keys_take_turns_at_one_slot_and_share_several_that_come_free_at_once() {
+        let (capacity, keys) = (Capacity::new(1), [KeyId::random(), KeyId::random()]);
+        let mut queue = Vec::from([0, 0, 0, 0, 1, 1].map(|key| (key, capacity.request(&keys[key], ANY))));
+        let mut served = Vec::new();
+        while let Some(index) = queue.iter_mut().position(|(_, slot)| slot.standing().is_held()) {
+            served.push(queue.remove(index).0);
+        }
+        assert_eq!(served, [0, 0, 1, 0, 1, 0]);
+
+        let capacity = Capacity::new(0);
+        let mut queue = [0, 0, 0, 1, 1].map(|key| capacity.request(&keys[key], ANY));
+        capacity.set_limit(3);
+        assert_eq!(queue.each_mut().map(|slot| slot.standing().is_held()), [true, true, false, true, false]);
+        assert_eq!(capacity.load(), Load { limit: 3, busy: 3, idle: 0, waiting: 2 });
     }
 
     #[test]

@@ -23,6 +23,7 @@ pub mod id;
 pub mod install;
 mod keyed_lock;
 pub mod mcp;
+pub mod memory;
 pub mod metadata;
 pub mod metrics;
 pub mod name;

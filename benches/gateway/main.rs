@@ -13,6 +13,7 @@ mod crowd;
 #[path = "../../tests/it/sandbox/engines.rs"]
 mod engines;
 mod figures;
+mod freezing;
 #[allow(dead_code)]
 #[path = "../../tests/it/repos/gitea.rs"]
 mod gitea;
@@ -53,6 +54,7 @@ fn main() {
         ("starts", starts::starts().boxed_local()),
         ("refills", starts::refills().boxed_local()),
         ("containers", starts::containers().boxed_local()),
+        ("frozen", freezing::frozen().boxed_local()),
         ("history", scale::long_history().boxed_local()),
         ("crowd", crowd::against_last_release().boxed_local()),
         ("stored", scale::stored_sessions().boxed_local()),

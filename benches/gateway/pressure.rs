@@ -56,7 +56,7 @@ fn tally(replies: &[Response]) -> String {
 }
 
 pub async fn all() {
-    let gateway = crate::gateway(&format!("[sessions]\nmax_running = {MAX_RUNNING}")).await;
+    let gateway = crate::gateway(&format!("[sessions]\nmax_running = {MAX_RUNNING}\nqueue_timeout = '6s'")).await;
     let shell = || gateway.conversation("shell");
     let mut bystander = shell().header("x-session-id", "bystander");
     bystander.say("true").await;

@@ -10,7 +10,7 @@ use moorage_protocol::failure::Failure;
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -48,6 +48,9 @@ async fn get_metrics(State(state): State<AppState>, caller: Caller) -> Result<Re
     register_costs(&mut registry, &state, &caller).await?;
     if caller.is_admin() {
         metrics::register_totals(&mut registry);
+        let load = state.sessions.load();
+        registry.register("max_running", "How many sessions may be live", ConstGauge::new(load.limit as i64));
+        registry.register("queued_sessions", "Sessions that wait for a slot", ConstGauge::new(load.waiting as i64));
     }
     let mut page = String::new();
     text::encode(&mut page, &registry).map_err(Failure::internal)?;
@@ -64,6 +67,8 @@ async fn register_sessions(registry: &mut Registry, state: &AppState, caller: &C
         sessions.get_or_create(&[("state", name)]).set(count as i64);
     }
     registry.register("sessions", "Live sessions", sessions);
+    let frozen = live.iter().filter(|session| session.status.is_frozen).count();
+    registry.register("frozen_sessions", "Live sessions whose processes are frozen", ConstGauge::new(frozen as i64));
     let costs = Family::<_, Gauge<f64, AtomicU64>>::default();
     for session in live {
         let key = state.keys.holder(&session.key_id)?.name().to_owned();

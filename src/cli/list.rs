@@ -83,7 +83,7 @@ fn row(session: &SessionView, depth: usize) -> [String; 11] {
         "  ".repeat(depth) + &output::label(session),
         session.profile.clone(),
         session.model.clone().unwrap_or_else(|| "-".into()),
-        output::word(session.state),
+        output::word(session.state) + if session.frozen { " (frozen)" } else { "" },
         health,
         last_turn(session),
         session.started_at.map_or_else(|| "-".into(), |since| uptime((now() / 1000 - since).max(0))),

@@ -33,11 +33,17 @@ const TITLE_PROMPTS: [&str; 12] = [
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sessions {
-    pub max_running: NonZeroU16,
+    /// None leaves it to the memory that there is for sandboxes.
+    pub max_running: Option<NonZeroU16>,
+    /// How long a request waits while all live sessions are busy.
+    #[serde(deserialize_with = "time")]
+    pub queue_timeout: Duration,
     /// How many of one coordinator's delegates may work at once.
     pub max_delegates: NonZeroU16,
     /// How many levels of delegates there may be below a session.
     pub max_delegate_depth: u8,
+    #[serde(deserialize_with = "time")]
+    pub freeze_after: Duration,
     #[serde(deserialize_with = "time")]
     pub idle: Duration,
     #[serde(deserialize_with = "time")]
@@ -67,10 +73,12 @@ pub struct Sessions {
 impl Default for Sessions {
     fn default() -> Self {
         Self {
-            max_running: NonZeroU16::MIN.saturating_add(15),
+            max_running: None,
+            queue_timeout: Duration::from_mins(1),
             max_delegates: NonZeroU16::MIN.saturating_add(5),
             max_delegate_depth: 2,
-            idle: Duration::from_mins(15),
+            freeze_after: Duration::from_mins(15),
+            idle: Duration::from_hours(8),
             stale: Duration::from_mins(5),
             retain: None,
             retain_unstored: Some(Duration::from_hours(24)),

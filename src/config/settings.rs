@@ -59,6 +59,8 @@ pub const SETTINGS: &[Setting] = &[
     value("sessions.max_running", COUNT, "8", Plain),
     value("sessions.max_delegates", COUNT, "6", Plain),
     value("sessions.max_delegate_depth", BYTE, "2", Plain),
+    value("sessions.queue_timeout", TIME, r#""1m""#, Plain),
+    value("sessions.freeze_after", TIME, r#""15m""#, Plain),
     value("sessions.idle", TIME, r#""15m""#, Plain),
     value("sessions.stale", TIME, r#""5m""#, Plain),
     value("sessions.retain", TIME, r#""30d""#, Plain),

@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use moorage_protocol::confinement::{Confinement, Limit};
 
 use crate::config::Limits;
+use crate::memory::Memory;
 
 /// Enough for a parallel build, in which each compiler has several threads.
 const PIDS_PER_CORE: u64 = 128;
@@ -25,13 +26,11 @@ pub struct Machine {
 impl Machine {
     /// This machine, without cgroups.
     pub fn measure(data_dir: &Path) -> anyhow::Result<Self> {
-        let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-        let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:")?.split_whitespace().next());
         let kernel = ["pid_max", "threads-max"].map(|name| read_number(format!("/proc/sys/kernel/{name}")));
         let disk = rustix::fs::statvfs(data_dir)?;
         Ok(Self {
             // systemd's `ProcSubset=pid` hides these files.
-            memory: total.and_then(|kib| kib.parse::<u64>().ok()).map_or(8 << 30, |kib| kib << 10),
+            memory: Memory::of_machine().map_or(8 << 30, |memory| memory.total),
             max_pids: kernel.into_iter().flatten().min().unwrap_or(32_768),
             cores: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64),
             // Some network file systems report no size.
@@ -53,7 +52,7 @@ impl Machine {
     }
 }
 
-pub fn read_number(path: impl AsRef<Path>) -> Option<u64> {
+fn read_number(path: impl AsRef<Path>) -> Option<u64> {
     std::fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 

@@ -42,6 +42,7 @@ pub use workspace::Workspace;
 
 use crate::config::{self, Image, Limits, Mount, Profile};
 use crate::id::SessionId;
+use crate::memory::Memory;
 
 /// How long a runner may take to connect and answer.
 pub const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
@@ -87,6 +88,14 @@ pub trait Backend: Send + Sync {
     fn confinement(&self, _limits: &Limits) -> Confinement {
         Confinement::default()
     }
+
+    /// The memory that its sandboxes share at this moment, if they run on one machine.
+    fn memory(&self) -> Option<Memory> {
+        None
+    }
+
+    /// Has the kernel take what memory it can from a session's frozen sandbox, where the back end may ask for that.
+    async fn reclaim_memory(&self, _session: &SessionId) {}
 
     /// Whether all sessions' files are on one machine, so that a sandbox can be started for [`Cloning`].
     fn can_clone(&self) -> bool {

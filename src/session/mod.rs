@@ -30,6 +30,7 @@ mod fork_files;
 mod grants;
 mod guard;
 mod helper_sandbox;
+mod idle;
 mod locate;
 mod machine;
 mod messages;
@@ -83,6 +84,7 @@ pub use reload::check_config;
 pub use request::{Delivery, Retry, Target, TurnRequest};
 pub use resend::Resend;
 pub use rewind::{Rewind, RewindTarget};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub use turn_stream::TurnStream;
@@ -96,6 +98,7 @@ use crate::egress::ProviderClients;
 use crate::files::Files;
 use crate::id::{ConversationId, KeyId, SessionId};
 use crate::keyed_lock::KeyedLock;
+use crate::memory::Memory;
 use crate::repo::Uploads;
 use crate::routing::Digest;
 use crate::sandbox::Backend;
@@ -156,6 +159,8 @@ pub struct Services {
 /// What can be in use at once.
 struct Limits {
     live: Capacity,
+    /// What the last look at the memory has found. Nobody looks while no session is idle.
+    is_short_of_memory: watch::Sender<bool>,
     transfers: Capacity,
     fork_sources: Capacity,
     fork_targets: Capacity,
@@ -191,15 +196,25 @@ impl Services {
 
 impl Limits {
     const REBUILDS_PER_KEY: usize = 2;
+    /// A cluster may add nodes for more pods, so its size is no guide to what its owner means to pay for.
+    const MAX_RUNNING_IN_A_CLUSTER: usize = 16;
 
-    fn new(config: &Config) -> Self {
+    fn new(config: &Config, backend: &dyn Backend) -> Self {
         Self {
-            live: Capacity::new(config.sessions.max_running.get().into()),
+            live: Capacity::new(Self::max_running(config, backend)),
+            is_short_of_memory: watch::Sender::new(false),
             transfers: Capacity::new(32),
             fork_sources: Capacity::new(16),
             fork_targets: Capacity::new(16),
             rebuilds: Capacity::new(4),
             disk_reports: Capacity::new(2),
+        }
+    }
+
+    fn max_running(config: &Config, backend: &dyn Backend) -> usize {
+        match config.sessions.max_running {
+            Some(limit) => limit.get().into(),
+            None => backend.memory().map_or(Self::MAX_RUNNING_IN_A_CLUSTER, Memory::sessions),
         }
     }
 
@@ -240,7 +255,7 @@ impl Sessions {
             has_new_template: Arc::default(),
             environment_locks: Arc::default(),
             uploads: Uploads::default(),
-            limits: Arc::new(Limits::new(&services.config.get())),
+            limits: Arc::new(Limits::new(&services.config.get(), &*services.backend)),
             pool: Arc::default(),
             services: Arc::new(services),
             registry: Arc::default(),

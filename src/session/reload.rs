@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::machine::Input;
-use super::{Sessions, profile};
+use super::{Limits, Sessions, profile};
 use crate::config::{Config, Profile};
 use crate::install::Installed;
 use crate::sandbox::{self, Backend};
@@ -41,7 +41,7 @@ impl Sessions {
         let checked = config.clone();
         tokio::task::spawn_blocking(move || check_config(&checked, &*services.backend, &services.data_dir)).await??;
 
-        self.limits.live.set_limit(config.sessions.max_running.get().into());
+        self.limits.live.set_limit(Limits::max_running(&config, &*self.services.backend));
         self.services.config.replace(config);
         self.pool.renew(self);
         let answers = self.registry.ids().into_iter().map(|id| {

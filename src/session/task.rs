@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
+use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use moorage_protocol::failure::Failure;
 use moorage_protocol::id::TurnId;
@@ -112,6 +112,8 @@ struct Task {
     log: EventLog,
     trace: Option<Box<SessionTrace>>,
     sandbox: Option<LiveSandbox>,
+    /// Dropping it thaws the sandbox.
+    freezer: Option<BoxStream<'static, Input>>,
     live_slot: Option<Slot>,
     temporary_slot: Option<Slot>,
     write: Option<BoxFuture<'static, Input>>,
@@ -141,6 +143,7 @@ impl Task {
             machine,
             mailbox,
             sandbox: None,
+            freezer: None,
             live_slot: None,
             temporary_slot: None,
             write: None,
@@ -264,6 +267,7 @@ impl Task {
             Some(input) = self.mailbox.inputs.recv(), if takes_input => input,
             Some(result) = self.work.next(), if takes_input => result.unwrap_or(Input::Tick),
             Some(Some(news)) = maybe(self.sandbox.as_mut().map(LiveSandbox::next)), if reads_journal => news,
+            Some(Some(news)) = maybe(self.freezer.as_mut().map(StreamExt::next)), if takes_input => news,
             Some(()) = maybe(deadline.map(tokio::time::sleep_until)) => Input::Tick,
             else => std::future::pending().await,
         }
@@ -334,6 +338,11 @@ impl Task {
                 self.sandbox = Some(LiveSandbox::spawn(&self.sessions, config, session, profile, owner, None));
             }
             Effect::StopSandbox { keep_logs } => self.stop_sandbox(keep_logs),
+            Effect::Freeze(freeze) => {
+                let link = self.sandbox.as_ref()?.last_link()?.clone();
+                self.freezer = Some(self.sessions.freeze(session.id.clone(), link, freeze));
+            }
+            Effect::Thaw => self.freezer = None,
             Effect::Prepare(preparation) => {
                 let sandbox = self.sandbox.as_ref()?;
                 let (sessions, session, link, grant) =

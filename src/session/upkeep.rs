@@ -54,6 +54,7 @@ impl Sessions {
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().tidy_templates()));
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.files.clone().expire()));
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.store().clone().keep_indexing()));
+        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().watch_memory()));
         // A crash may have left values whose rows were never written. File times can lag the clock a little.
         let (sessions, started_at) = (self.clone(), now() - 1000);
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(async move {

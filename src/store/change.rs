@@ -211,7 +211,7 @@ fn update_status(session: &SessionId, status: &Status) -> Sql {
         "UPDATE sessions SET state = ?, model = ?, exit = ?, stopped_by = ?, started_at = ?, used_at = ?, head = ?,
              last = ?, unfinished = ?, turns = ?, events = ?, journal = ?, runner_build = ?, files_changed = ?,
              has_hidden_state = ?, lacks_files = ?, files = ?, retention = ?, usage = ?,
-             waiting_messages = ?, calls_given_up = ?
+             waiting_messages = ?, calls_given_up = ?, is_frozen = ?
          WHERE id = ?",
         Json(status.state),
         status.model,
@@ -234,6 +234,7 @@ fn update_status(session: &SessionId, status: &Status) -> Sql {
         Json(status.usage),
         status.waiting_messages,
         status.calls_given_up,
+        status.is_frozen,
         session,
     )
 }

@@ -132,6 +132,8 @@ pub struct Status {
     pub journal: i64,
     /// Identifies the build of the gateway that started the present sandbox.
     pub runner_build: Option<String>,
+    /// Whether that sandbox's processes are frozen.
+    pub is_frozen: bool,
     /// Whether a tool, an upload or `exec` may have changed the workspace.
     pub files_changed: bool,
     /// Whether it holds something that its history does not show, such as an upload or a failed turn.
@@ -257,6 +259,7 @@ impl SessionRecord {
                 calls_given_up: row.parsed("calls_given_up")?,
                 journal: row.get("journal")?,
                 runner_build: row.get("runner_build")?,
+                is_frozen: row.get("is_frozen")?,
                 files_changed: row.get("files_changed")?,
                 has_hidden_state: row.get("has_hidden_state")?,
                 lacks_files: row.get("lacks_files")?,

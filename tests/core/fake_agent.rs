@@ -21,6 +21,7 @@ use futures::StreamExt;
 use futures::channel::mpsc;
 use moorage::config::{Image, Limits, Mount};
 use moorage::id::SessionId;
+use moorage::memory::Memory;
 use moorage::sandbox::{Backend, Sandbox, Spec, Stream};
 use moorage_link::GatewayClient;
 use moorage_protocol::VERSION;
@@ -63,6 +64,7 @@ pub struct FakeAgents {
     pub walking: Arc<RwLock<()>>,
     /// How often runners are still to refuse their agent, as one of an older version does.
     pub refusals: Arc<Semaphore>,
+    pub memory: Arc<Mutex<Option<Memory>>>,
 }
 
 struct Runner {
@@ -87,6 +89,7 @@ impl FakeAgents {
             copying: Arc::default(),
             walking: Arc::default(),
             refusals: Arc::new(Semaphore::new(0)),
+            memory: Arc::default(),
         }
     }
 
@@ -96,6 +99,11 @@ impl FakeAgents {
 
     pub fn last_seen(&self) -> Seen {
         self.seen.borrow().last().unwrap().1.clone()
+    }
+
+    /// The last message of each turn, in the order in which they have run.
+    pub fn prompts(&self) -> Vec<String> {
+        self.seen.borrow().iter().map(|(_, seen)| seen.context.last().unwrap().clone()).collect()
     }
 
     pub fn turns(&self) -> usize {
@@ -253,6 +261,10 @@ impl Backend for FakeAgents {
 
     fn check(&self, _: Option<&Image>, _: &Limits, _: &[Mount]) -> anyhow::Result<()> {
         Ok(())
+    }
+
+    fn memory(&self) -> Option<Memory> {
+        *self.memory.lock()
     }
 
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>> {

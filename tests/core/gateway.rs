@@ -44,13 +44,17 @@ pub struct Chat(pub Vec<Value>);
 
 impl Gateway {
     pub async fn start(config: &str) -> Self {
+        Self::with_agents(config, FakeAgents::new()).await
+    }
+
+    pub async fn with_agents(config: &str, agents: FakeAgents) -> Self {
         #[expect(deprecated, reason = "reqwest wants a provider, though no test here speaks TLS")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let dir = tempfile::tempdir().unwrap();
         let mut config = Config::parse(&format!("{CONFIG}{config}"), Path::new("/"), &|_| None).unwrap();
         let database = postgres::is_default().then(postgres::Database::new);
         config.database = database.as_ref().map(|it| moorage::config::Database::parse(&it.url).unwrap());
-        let (store, agents) = (Store::open_configured(&config, dir.path()).await.unwrap(), FakeAgents::new());
+        let store = Store::open_configured(&config, dir.path()).await.unwrap();
         let backend = Arc::new(agents.clone());
         let state = moorage::app::open(Arc::new(config), dir.path(), store, &KEY.into(), backend).await.unwrap();
         Self { agents, router: moorage::api::router(state.clone()), state, dir, database }

@@ -6,6 +6,7 @@
 
 mod agent_change;
 mod agents_api;
+mod capacity;
 mod choices;
 mod continuation;
 mod deletion;

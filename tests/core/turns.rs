@@ -84,7 +84,7 @@ async fn a_message_that_ran_a_tool_is_not_run_again_however_many_failures_follow
 
 #[tokio::test]
 async fn a_background_turn_queues_for_a_slot_where_another_is_refused_and_leaves_nothing() {
-    let gateway = Gateway::start("[sessions]\nmax_running = 1").await;
+    let gateway = Gateway::start("[sessions]\nmax_running = 1\nqueue_timeout = '50ms'").await;
     let holder = gateway.say_to("holder", "hold", true).await;
     let queued = gateway.post("/v1/responses", json!({"model": MODEL, "input": "job", "background": true})).await.ok();
     gateway.say(&mut Chat::default(), "hi").await.assert_fails(429, "too_many_sessions");

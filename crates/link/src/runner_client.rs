@@ -13,7 +13,7 @@ use moorage_protocol::id::TurnId;
 use moorage_protocol::mcp;
 use moorage_protocol::turn::Decision;
 use moorage_protocol::wire::{
-    Agent, Exec, Executed, Hello, JournalEntry, Logs, MAX_ENTRY_BYTES, StartTurn, StartTurnResult, Steer,
+    Agent, Exec, Executed, Freeze, Hello, JournalEntry, Logs, MAX_ENTRY_BYTES, StartTurn, StartTurnResult, Steer,
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -149,6 +149,13 @@ impl RunnerClient {
         let mut request = crate::upgrade_request("tcp", "/");
         *request.uri_mut() = format!("/ports/{port}").parse().map_err(garbled)?;
         Ok(PortConnection { stream: self.0.upgrade(request).await?, permit })
+    }
+
+    /// Freezes the sandbox until the connection is dropped or the link is. One byte comes when it is frozen.
+    pub async fn freeze(&self, Freeze { quiet_ms, patience_ms }: Freeze) -> Result<TokioIo<Upgraded>, Error> {
+        let mut request = crate::upgrade_request("freeze", "/");
+        *request.uri_mut() = format!("/freeze?quiet_ms={quiet_ms}&patience_ms={patience_ms}").parse().map_err(garbled)?;
+        self.0.upgrade(request).await
     }
 
     /// Reads a file, or lists the first `limit` names of a directory that sort after `after`.

@@ -217,6 +217,15 @@ pub enum StartTurnResult {
     NeedsHistory,
 }
 
+/// When a runner is to freeze its sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Freeze {
+    /// Once the sandbox's processes have been quiet for this long.
+    pub quiet_ms: u64,
+    /// After this long at the latest, whatever they do.
+    pub patience_ms: u64,
+}
+
 /// One numbered event. A runner counts from 1.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JournalEntry {

@@ -11,6 +11,7 @@ mod context;
 mod dialogue;
 mod environment;
 mod format;
+mod freezer;
 mod git;
 mod guest;
 mod home;

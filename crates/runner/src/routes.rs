@@ -38,6 +38,7 @@ pub fn router(turns: Arc<Turns>) -> Router {
         .route("/logs", get(logs))
         .with_state(turns.clone())
         .merge(super::ports::router())
+        .merge(super::freezer::router())
         .merge(super::workspace::router(turns.context.screen.clone()))
         .merge(super::git::router(turns.context.uplink.clone()))
         .merge(super::checkpoint::router())

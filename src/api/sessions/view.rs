@@ -44,6 +44,9 @@ pub struct SessionView {
     /// The name of the key that owns it.
     pub key: String,
     pub state: State,
+    /// Whether its sandbox's processes are frozen. The state is then `idle` or `waiting`, and any use wakes them.
+    #[serde(default)]
+    pub frozen: bool,
     /// Whether a tool call waits for a person. The state `waiting` also covers waiting for a client's tools.
     #[serde(default)]
     pub needs_approval: bool,
@@ -131,6 +134,7 @@ impl SessionView {
                 .holder(&session.key_id)
                 .map_or_else(|_| session.key_id.to_string(), |key| key.name().into()),
             state: status.state,
+            frozen: status.is_frozen && status.state != State::Stopped,
             needs_approval,
             health,
             exit: status.exit,

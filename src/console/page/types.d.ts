@@ -14,6 +14,7 @@ type Session = {
   model: string | null;
   key: string;
   state: "starting" | "idle" | "busy" | "waiting" | "stopped";
+  frozen: boolean;
   health: "healthy" | "stale" | "exited";
   exit: { reason: string } | null;
   stopped_by: string | null;

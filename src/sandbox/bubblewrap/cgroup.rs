@@ -9,7 +9,6 @@ use moorage_protocol::confinement::Confinement;
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::files::SandboxDir;
-use crate::sandbox::limits::read_number;
 use crate::sandbox::plan::Bind;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -44,13 +43,26 @@ impl Cgroup {
         }
     }
 
-    /// The lowest limit on memory of this cgroup and those above it.
-    pub fn memory_limit(&self) -> Option<u64> {
-        let (dir, file) = match self {
-            Self::V1 { memory, .. } => (memory, "memory.limit_in_bytes"),
-            Self::V2(dir) => (dir, "memory.max"),
-        };
-        dir.ancestors().filter_map(|dir| read_number(dir.join(file))).min()
+    /// The directory of its memory controller.
+    pub fn memory_dir(&self) -> &Path {
+        let (Self::V1 { memory: dir, .. } | Self::V2(dir)) = self;
+        dir
+    }
+
+    /// Drops its file cache, and moves the rest of its memory to swap if there is any. It may take seconds.
+    pub fn reclaim(&self) -> io::Result<()> {
+        match self {
+            Self::V1 { memory, .. } => fs::write(memory.join("memory.force_empty"), "0"),
+            Self::V2(dir) => {
+                let used = fs::read_to_string(dir.join("memory.current"))?;
+                // Version 2 counts swap apart from memory, so a sandbox has none otherwise. What is there can stay.
+                let _ = fs::write(dir.join("memory.swap.max"), &used);
+                let reclaimed = fs::write(dir.join("memory.reclaim"), &used);
+                let _ = fs::write(dir.join("memory.swap.max"), "0");
+                // This error says that the kernel has got less than all of it.
+                reclaimed.or_else(|error| if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) })
+            }
+        }
     }
 
     /// The cgroup in which a gateway that is in this one can create its sandboxes' cgroups.

@@ -23,6 +23,7 @@ use super::runtime::Runtime;
 use super::{Backend, Sandbox, Spec, plan, user};
 use crate::config::{Image, Limits, Mount};
 use crate::id::SessionId;
+use crate::memory::Memory;
 
 #[derive(Clone)]
 pub struct Bubblewrap {
@@ -33,6 +34,8 @@ pub struct Bubblewrap {
     machine: Machine,
     /// Where the sandboxes' cgroups are created, if they can be.
     cgroups: Option<Cgroup>,
+    /// The cgroup that all sandboxes are in or below.
+    shared_cgroup: Option<Cgroup>,
 }
 
 impl Bubblewrap {
@@ -43,9 +46,12 @@ impl Bubblewrap {
         let program = programs.find(|program| program.is_absolute() && program.is_file())?;
         let own = Cgroup::own();
         let cgroups = own.as_ref().and_then(Cgroup::parent_for_sandboxes);
-        machine.memory = machine.memory.min(own.and_then(|own| own.memory_limit()).unwrap_or(u64::MAX));
+        let shared_cgroup = cgroups.clone().or(own);
+        if let Some(cgroup) = &shared_cgroup {
+            machine.memory = Memory { total: machine.memory, available: 0 }.within_cgroup(cgroup.memory_dir()).total;
+        }
         (machine.has_memory_cgroup, machine.has_pids_cgroup) = (cgroups.is_some(), cgroups.is_some());
-        Some(Self { program, files, runtime, launcher: Launcher::default(), machine, cgroups })
+        Some(Self { program, files, runtime, launcher: Launcher::default(), machine, cgroups, shared_cgroup })
     }
 
     async fn launch(self, spec: Spec) -> anyhow::Result<Arc<dyn Sandbox>> {
@@ -109,6 +115,18 @@ impl Backend for Bubblewrap {
 
     fn confinement(&self, limits: &Limits) -> Confinement {
         Confinement { has_own_user_namespace: true, ..self.machine.confinement(limits) }
+    }
+
+    fn memory(&self) -> Option<Memory> {
+        let machine = Memory::of_machine()?;
+        Some(self.shared_cgroup.as_ref().map_or(machine, |cgroup| machine.within_cgroup(cgroup.memory_dir())))
+    }
+
+    async fn reclaim_memory(&self, session: &SessionId) {
+        let Some(cgroup) = self.files.sandbox_dir(session).and_then(|dir| Cgroup::of(&dir)) else { return };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || cgroup.reclaim()).await {
+            tracing::debug!("cannot reclaim a sandbox's memory: {error}");
+        }
     }
 
     fn can_clone(&self) -> bool {

@@ -21,6 +21,8 @@ pub struct Engine {
     pub description: String,
     pub podman: bool,
     pub rootless: bool,
+    /// The memory of its machine, in bytes.
+    pub memory: Option<u64>,
     pub limits_memory: bool,
     pub limits_cpus: bool,
     pub limits_pids: bool,
@@ -81,6 +83,7 @@ impl Engine {
             description,
             podman,
             rootless,
+            memory: info.mem_total.and_then(|bytes| u64::try_from(bytes).ok()).filter(|bytes| *bytes > 0),
             limits_memory: can(info.memory_limit),
             limits_cpus: can(info.cpu_cfs_quota),
             limits_pids: can(info.pids_limit),

@@ -36,6 +36,7 @@ use super::runtime::Runtime;
 use super::{Backend, Sandbox, Spec, bubblewrap};
 use crate::config::{self, Image, Limits, Mount};
 use crate::id::SessionId;
+use crate::memory::Memory;
 
 /// The labels of a container: its gateway's data directory, as the engine's host sees it, and its session.
 /// The directory is followed by its identity, if it has one.
@@ -194,6 +195,13 @@ impl Backend for Containers {
         // Rootless Podman makes a user namespace for each container that keeps the user's id.
         let has_own_user_namespace = self.engine.podman && self.engine.rootless && self.volume.is_none();
         Confinement { has_own_user_namespace, ..self.machine.confinement(limits) }
+    }
+
+    /// Containers are not in the gateway's cgroup. Of an engine in a virtual machine, only the size is known.
+    fn memory(&self) -> Option<Memory> {
+        let own = Memory::of_machine();
+        let is_elsewhere = |total: &u64| own.is_none_or(|own| own.total.abs_diff(*total) > own.total / 100);
+        self.engine.memory.filter(is_elsewhere).map(|total| Memory { total, available: total }).or(own)
     }
 
     fn can_clone(&self) -> bool {

@@ -9,9 +9,10 @@ use moorage_protocol::failure::Failure;
 use moorage_protocol::id::{MessageId, TurnId};
 use moorage_protocol::mcp::McpStatus;
 use moorage_protocol::turn::{Approval, Event, Message, Settings};
-use moorage_protocol::wire::{Hello, JournalEntry};
+use moorage_protocol::wire::{Freeze, Hello, JournalEntry};
 use tokio::sync::oneshot;
 
+use super::FreezerState;
 use crate::capacity::{SlotUse, Standing};
 use crate::config::{Choice, Profile};
 use crate::id::SessionId;
@@ -81,6 +82,7 @@ pub enum Input {
 
     // The results of effects.
     Slot(SlotClass, Standing),
+    Freezer(FreezerState),
     DispatchFailed(TurnId, Failure),
     Prepared(Result<Box<Prepared>, Failure>),
     /// `None` if the link has dropped.
@@ -106,6 +108,9 @@ pub enum Effect {
     StopSandbox {
         keep_logs: bool,
     },
+    /// Answered by `Input::Freezer` at each change, until `Thaw`.
+    Freeze(Freeze),
+    Thaw,
     /// Answered by `Input::Prepared`.
     Prepare(Preparation),
     /// Answered by `Input::FileJobDone`.

@@ -6,6 +6,7 @@
 
 mod admission;
 mod files;
+mod freezing;
 mod inbox;
 mod messages;
 mod preparation;
@@ -23,6 +24,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use freezing::FreezerState;
 pub use messages::*;
 pub use state::SessionState;
 use tokio::time::Instant;
@@ -182,6 +184,7 @@ impl Machine {
             Input::Stop { by, responder } => self.request_stop(by, responder),
             Input::Delete { unused_since, responder } => self.request_deletion(unused_since, responder),
             Input::Slot(class, standing) => self.slots.update(class, standing),
+            Input::Freezer(state) => self.sandbox.freezer = state,
             Input::Connected(hello) => self.connected(&hello),
             Input::Entry(entry, bytes) => self.read_entry(entry, bytes),
             Input::Observed(event) => self.record_observed(event),
@@ -241,6 +244,7 @@ impl Machine {
         let deadlines = [
             self.turn_deadline(),
             self.borrower_deadline(),
+            self.freeze_deadline(),
             self.idle_deadline(),
             self.teardown_deadline(),
             self.writes.deadline(),

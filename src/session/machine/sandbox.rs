@@ -8,8 +8,7 @@ use moorage_protocol::turn::{Event, Outcome};
 use moorage_protocol::wire::Hello;
 use tokio::time::Instant;
 
-use super::slots::LIVE_SLOT_PATIENCE;
-use super::{Effect, GuardId, LastOutput, Machine, Phase, Preparation, Responder, SlotClass, SlotKind, respond};
+use super::{Effect, FreezerState, GuardId, LastOutput, Machine, Phase, Preparation, Responder, SlotClass, SlotKind, respond};
 use crate::capacity::{SlotUse, Standing};
 use crate::session::guard::{RunnerAccess, RunnerGuard};
 use crate::session::{build_id, errors, profile};
@@ -19,6 +18,8 @@ use crate::store::{Durability, Retention, State, TurnState};
 const MAX_BYTES_BETWEEN_TURNS: usize = 16 << 20;
 /// A `moorage mcp` command always has a request open, so a session that has had none for this long has lost its command.
 const COMMAND_GONE_AFTER: Duration = Duration::from_secs(5);
+/// A delegate waits only briefly for a slot, because its coordinator may be holding the last one.
+const DELEGATE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What the machine knows of the present sandbox.
 #[derive(Default)]
@@ -36,14 +37,16 @@ pub struct SandboxState {
     /// Whether its profile has changed. It is replaced when it is idle, and at the latest before the next turn.
     pub has_old_profile: bool,
     bytes_between_turns: usize,
-    idle_since: Option<Instant>,
+    pub idle_since: Option<Instant>,
+    pub freezer: FreezerState,
 }
 
 /// Someone who waits for the runner's link.
 pub struct Borrower {
     access: RunnerAccess,
     responder: Responder<Option<RunnerGuard>>,
-    since: Instant,
+    /// When it stops waiting for a slot.
+    deadline: Instant,
 }
 
 impl SandboxState {
@@ -70,16 +73,6 @@ impl SandboxState {
 impl Borrower {
     fn slot_class(&self) -> Option<SlotClass> {
         self.access.slot().map(SlotKind::class)
-    }
-
-    /// When it stops waiting for a slot.
-    fn deadline(&self) -> Instant {
-        self.since
-            + match self.access.slot() {
-                Some(SlotKind::Live) | None => LIVE_SLOT_PATIENCE,
-                Some(SlotKind::Transfer) => Duration::from_secs(10),
-                Some(SlotKind::ForkSource | SlotKind::ForkTarget) => Duration::from_mins(10),
-            }
     }
 
     fn refuse(self, failure: &Failure) {
@@ -142,7 +135,14 @@ impl Machine {
         if access.is_exclusive() && (self.turn.is_some() || self.is_reserved()) {
             return respond(responder, Err(errors::busy()));
         }
-        self.borrowers.push(Borrower { access, responder, since: self.now.instant });
+        let queue_timeout = self.config.sessions.queue_timeout;
+        let patience = match access.slot() {
+            Some(SlotKind::Live) if self.state.session.spec.delegation.is_some() => queue_timeout.min(DELEGATE_PATIENCE),
+            Some(SlotKind::Live) | None => queue_timeout,
+            Some(SlotKind::Transfer) => Duration::from_secs(10),
+            Some(SlotKind::ForkSource | SlotKind::ForkTarget) => Duration::from_mins(10),
+        };
+        self.borrowers.push(Borrower { access, responder, deadline: self.now.instant + patience });
     }
 
     pub(super) fn borrow_if_running(&mut self, access: RunnerAccess, responder: Responder<Option<RunnerGuard>>) {
@@ -164,7 +164,7 @@ impl Machine {
 
     pub(super) fn borrower_deadline(&self) -> Option<Instant> {
         let is_waiting = |borrower: &&Borrower| borrower.slot_class().is_some_and(|class| self.slots.is_waiting(class));
-        self.borrowers.iter().filter(is_waiting).map(Borrower::deadline).min()
+        self.borrowers.iter().filter(is_waiting).map(|borrower| borrower.deadline).min()
     }
 
     pub(super) fn idle_deadline(&self) -> Option<Instant> {
@@ -181,6 +181,7 @@ impl Machine {
         self.advance_files();
         self.serve_borrowers();
         self.stop_if_idle();
+        self.advance_freezer();
     }
 
     fn drop_hopeless_borrowers(&mut self) {
@@ -193,7 +194,7 @@ impl Machine {
             _ => None,
         };
         for borrower in std::mem::take(&mut self.borrowers) {
-            let has_waited_enough = borrower.deadline() <= self.now.instant;
+            let has_waited_enough = borrower.deadline <= self.now.instant;
             let no_slot = || self.slots.refusal(borrower.slot_class()?, has_waited_enough);
             match cannot_run.clone().or_else(no_slot) {
                 Some(failure) => borrower.refuse(&failure),
@@ -369,6 +370,8 @@ impl Machine {
         if !matches!(self.phase, Phase::Starting | Phase::Reconnecting | Phase::Ready) {
             return;
         }
+        // A freeze lasts no longer than its link.
+        self.thaw();
         self.sandbox.has_connected = true;
         self.sandbox.is_outdated |= hello.version != moorage_protocol::VERSION;
         self.phase = if self.preparation.is_some() { Phase::Preparing } else { Phase::Ready };

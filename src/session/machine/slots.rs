@@ -1,14 +1,9 @@
 //! The slots that a session holds or awaits. It may have a sandbox only while it holds one.
 
-use std::time::Duration;
-
 use moorage_protocol::failure::{Code, Failure};
 
 use super::{Effect, SlotClass, SlotKind};
 use crate::capacity::{Limit, SlotUse, Standing, too_many_waiting};
-
-/// How long a request waits for a busy session to become idle.
-pub const LIVE_SLOT_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct HeldSlots {

@@ -189,12 +189,14 @@ fn a_commit_that_fails_has_no_effect_and_a_result_that_is_not_stored_is_not_show
 }
 
 #[test]
-fn a_turn_without_a_slot_is_accepted_as_queued_and_gives_up_after_three_seconds() {
+fn a_turn_without_a_slot_is_accepted_as_queued_and_gives_up_after_the_queue_timeout() {
     let mut rig = Rig::stored(Origin::Stopped);
     rig.standing = Standing::Waiting(Limit::Gateway(1));
     assert!(rig.submit(Delivery::Stream).1.try_recv().unwrap().is_ok());
     assert_eq!(rig.machine.state().last.as_ref().unwrap().state, TurnState::Queued);
-    rig.wait(3);
+    rig.wait(59);
+    assert!(rig.published_end().is_none());
+    rig.wait(1);
     assert_eq!(rig.failure(), (Code::TooManySessions, false));
     assert!(rig.machine.is_at_rest() && !rig.machine.state().session.status.has_hidden_state);
 }
@@ -304,10 +306,60 @@ fn a_session_hibernates_when_it_is_idle_but_not_while_it_is_borrowed() {
     rig.connect(Vec::new());
     assert!(rig.take(|effect| matches!(effect, Effect::Lend { .. })) && rig.machine.next_deadline().is_none());
     rig.step(Input::GuardReleased(GuardId { generation: 0, access: RunnerAccess::Wake }));
-    rig.wait(15 * 60);
+    rig.wait(8 * 3600);
     assert!(rig.take(is_stop));
     rig.step(Input::Stopped(LastOutput::default()));
     assert!(rig.machine.is_at_rest());
+}
+
+/// A session whose sandbox has just been frozen.
+fn frozen() -> Rig {
+    let (mut rig, turn) = Rig::running();
+    rig.report(&turn, finished());
+    rig.wait(14 * 60);
+    assert!(rig.take(|it| matches!(it, Effect::Freeze(freeze) if freeze.quiet_ms == 60_000)));
+    assert!(!rig.machine.state().session.status.is_frozen);
+    rig.step(Input::Freezer(FreezerState::Frozen));
+    assert!(rig.machine.state().session.status.is_frozen);
+    rig.effects.clear();
+    rig
+}
+
+#[test]
+fn every_use_and_every_end_thaws_a_sandbox_and_a_look_at_its_logs_does_not() {
+    let uses: [fn(&mut Rig); 9] = [
+        |rig| drop(rig.submit(Delivery::Stream)),
+        |rig| borrow(rig, RunnerAccess::Run),
+        |rig| borrow(rig, RunnerAccess::Read),
+        |rig| borrow(rig, RunnerAccess::Wake),
+        |rig| rig.step(Input::Stop { by: "admin".into(), responder: oneshot::channel().0 }),
+        |rig| rig.step(Input::Delete { unused_since: None, responder: oneshot::channel().0 }),
+        |rig| rig.step(Input::Slot(SlotClass::Live, Standing::Evicted)),
+        |rig| rig.step(Input::Exited(Exit::because("killed"))),
+        |rig| rig.wait(8 * 3600),
+    ];
+    fn borrow(rig: &mut Rig, access: RunnerAccess) {
+        let (responder, _answer) = oneshot::channel();
+        rig.step(Input::Borrow(access, responder));
+        assert!(rig.take(|effect| matches!(effect, Effect::Lend { .. })));
+    }
+    for use_it in uses {
+        let mut rig = frozen();
+        borrow(&mut rig, RunnerAccess::Peek);
+        assert!(rig.effects.is_empty());
+        use_it(&mut rig);
+        assert!(rig.take(|it| matches!(it, Effect::Thaw)) && !rig.machine.state().session.status.is_frozen);
+    }
+}
+
+#[test]
+fn a_runner_that_lets_go_is_asked_again_only_over_a_new_link() {
+    let is_freeze = |effect: &Effect| matches!(effect, Effect::Freeze(_));
+    let mut rig = frozen();
+    rig.step(Input::Freezer(FreezerState::Failed));
+    assert!(!rig.take(is_freeze) && !rig.machine.state().session.status.is_frozen);
+    rig.connect(Vec::new());
+    assert!(rig.take(is_freeze));
 }
 
 #[test]

@@ -12,7 +12,6 @@ use moorage_protocol::turn::{Approval, Event, MAX_OUTPUTS, Outcome, StopReason, 
 use moorage_protocol::wire::{Hello, JournalEntry};
 use tokio::time::Instant;
 
-use super::slots::LIVE_SLOT_PATIENCE;
 use super::state::as_failure;
 use super::writes::Commit;
 use super::{Effect, Machine, Phase, RETRY_WAIT, Responder, SlotClass, TurnStart, respond};
@@ -195,8 +194,9 @@ impl ActiveTurn {
 
     /// When it stops waiting for a slot. A background turn waits for as long as a turn may take, and so does a choice
     /// whose sibling may hold the slot.
-    fn slot_deadline(&self) -> Option<Instant> {
-        (self.delivery != Delivery::Background && !self.follows_sibling).then(|| self.accepted_at + LIVE_SLOT_PATIENCE)
+    fn slot_deadline(&self, config: &Config) -> Option<Instant> {
+        let has_deadline = self.delivery != Delivery::Background && !self.follows_sibling;
+        has_deadline.then(|| self.accepted_at + config.sessions.queue_timeout)
     }
 
     fn explanation_due(&self) -> Option<Instant> {
@@ -281,7 +281,7 @@ impl Machine {
         {
             return Some(failure);
         }
-        self.slots.refusal(SlotClass::Live, turn.slot_deadline().is_some_and(|deadline| deadline <= now))
+        self.slots.refusal(SlotClass::Live, turn.slot_deadline(&self.config).is_some_and(|deadline| deadline <= now))
     }
 
     /// Moves a turn that is not interrupted towards the runner, and passes an interruption on.
@@ -329,7 +329,7 @@ impl Machine {
             return (self.phase != Phase::Stopping).then(|| interruption.since + INTERRUPT_PATIENCE);
         }
         let time_limit = turn.paused_at.is_none().then_some(turn.deadline);
-        let for_slot = turn.slot_deadline().filter(|_| self.slots.is_waiting(SlotClass::Live));
+        let for_slot = turn.slot_deadline(&self.config).filter(|_| self.slots.is_waiting(SlotClass::Live));
         [time_limit, for_slot, turn.abandoned_at(&self.config), turn.explanation_due()].into_iter().flatten().min()
     }
 

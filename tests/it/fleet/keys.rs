@@ -60,7 +60,7 @@ async fn requests_beyond_a_keys_rate_are_refused_with_the_time_to_wait() {
 
 #[tokio::test]
 async fn a_key_has_only_so_many_live_sessions() {
-    let gateway = Gateway::start().await;
+    let gateway = Gateway::with("sessions.queue_timeout = '1s'").await;
     let limited = key_with(&gateway, json!({"max_sessions": 1})).await;
     spawn(&gateway, "shell", "admins").await;
     spawn(&limited, "shell", "first").await;

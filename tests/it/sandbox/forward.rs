@@ -15,24 +15,24 @@ use super::{session, sh};
 use crate::support::{Client, Gateway, cache, within};
 
 /// Answers on port 3000 with all that it was sent, once that has ended. Every image that has git has Perl.
-const ECHO_SERVER: &str = r#"perl -MIO::Socket::INET -e '
+pub const ECHO_SERVER: &str = r#"perl -MIO::Socket::INET -e '
     $server = IO::Socket::INET->new(LocalAddr => "127.0.0.1:3000", Listen => 200, ReuseAddr => 1) or die;
     exit if fork;
     undef $/;
     while ($client = $server->accept) { $all = <$client>; print $client $all; close $client }'"#;
 
-struct Forward {
+pub struct Forward {
     child: Child,
     address: SocketAddr,
     stderr: Lines<BufReader<ChildStderr>>,
 }
 
 impl Forward {
-    fn command(gateway: &Gateway, session: &str) -> Command {
+    pub fn command(gateway: &Gateway, session: &str) -> Command {
         gateway.command(&["forward", session, "0:3000", "--json"])
     }
 
-    async fn start(mut command: Command) -> Self {
+    pub async fn start(mut command: Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut stdout = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut stderr = BufReader::new(child.stderr.take().unwrap()).lines();
@@ -44,7 +44,7 @@ impl Forward {
     }
 
     /// Sends the bytes and the end of the stream, and gives what comes back.
-    async fn exchange(&self, bytes: &[u8]) -> Vec<u8> {
+    pub async fn exchange(&self, bytes: &[u8]) -> Vec<u8> {
         let (mut stream, mut answer) = (TcpStream::connect(self.address).await.unwrap(), Vec::new());
         stream.write_all(bytes).await.unwrap();
         stream.shutdown().await.unwrap();

@@ -25,6 +25,7 @@ mod contained;
 pub mod engines;
 mod exec;
 mod forward;
+mod freezing;
 mod git;
 mod git_commands;
 mod host;

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::engines::{self, Engine};
-use super::{host, limits, refused, session_with, sh};
+use super::{freezing, host, limits, refused, session_with, sh};
 use crate::support::{ADMIN_KEY, Client, MOORAGE, within};
 
 #[tokio::test]
@@ -29,7 +29,7 @@ async fn as_a_user(sandbox: String) {
     for path in [dir, &project, &project.join(".git")] {
         chown(path, Some(user.uid()), Some(user.gid())).unwrap();
     }
-    fs::write(dir.join("config.toml"), sandbox + limits::SMALL + "[sessions]\nworkspace_roots = ['src']").unwrap();
+    fs::write(dir.join("config.toml"), sandbox + limits::SMALL + freezing::SOON + "workspace_roots = ['src']").unwrap();
     // That user may have no way to the binary where it is. A copy made by this process might be busy when it is run.
     assert!(std::process::Command::new("cp").arg(MOORAGE).arg(dir).status().unwrap().success());
     let mut command = tokio::process::Command::new(dir.join("moorage"));
@@ -53,6 +53,7 @@ async fn as_a_user(sandbox: String) {
     assert_eq!(fs::metadata(project.join("made")).unwrap().uid(), user.uid());
 
     client.delete(&format!("/sessions/{id}")).await.ok();
+    client.delete(&format!("/sessions/{}", freezing::a_shell_goes_on(&client).await)).await.ok();
     // This user has no cgroups here, so the watchdog measures.
     limits::pass_each_limit(&client).await;
     assert_eq!(host::processes_of(&id), [0; 0]);

@@ -26,7 +26,7 @@ async fn an_idle_session_gives_up_its_sandbox_and_resumes_with_its_context_and_f
 
 #[tokio::test]
 async fn beyond_max_running_the_longest_idle_hibernates_and_with_none_idle_the_answer_is_429() {
-    let gateway = Gateway::with("[sessions]\nmax_running = 2").await;
+    let gateway = Gateway::with("[sessions]\nmax_running = 2\nqueue_timeout = '1s'").await;
     let (mut a, first) = shell(&gateway, "echo a > f").await;
     let (mut b, second) = shell(&gateway, "echo b > f").await;
     // A session is idle only from the end of its checkpoint, and a diff waits for that.

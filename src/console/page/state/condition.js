@@ -9,7 +9,7 @@ export const isInTurn = ({ state, last_turn }) => state === "busy" || last_turn?
 export const label = ({ title, name }) => title ?? name ?? "Untitled session";
 
 /** @type {(session: Session) => Condition} */
-export function condition({ state, health, exit, stopped_by, needs_approval, last_turn }) {
+export function condition({ state, frozen, health, exit, stopped_by, needs_approval, last_turn }) {
   if (needs_approval) return { word: "needs approval", tone: "warn" };
   if (health === "stale") {
     return { word: "stuck", tone: "bad", why: "The agent is busy but has been silent for a while. See its terminal." };
@@ -22,5 +22,6 @@ export function condition({ state, health, exit, stopped_by, needs_approval, las
   if (exit && stopped_by) return { word: "stopped", tone: "off", why: `Stopped by ${stopped_by}. ${outlook}` };
   if (exit) return { word: "died", tone: "bad", why: `The agent ended: ${exit.reason.replace(/\.$/, "")}. ${outlook}` };
   if (last_turn?.status === "interrupted") return { word: "interrupted", tone: "off" };
+  if (frozen) return { word: "frozen", tone: "good", why: "Its processes are paused, and go on at its next use." };
   return { word: last_turn ? "done" : "new", tone: state === "stopped" ? "off" : "good" };
 }
