@@ -127,8 +127,14 @@ impl Capacity {
 
     pub fn load(&self) -> Load {
         let slots = self.0.lock();
-        let count = |wanted| slots.entries.values().filter(|it| it.held.is_some_and(|(used, _)| used == wanted)).count();
-        Load { limit: slots.limit, busy: count(SlotUse::Busy), idle: count(SlotUse::Idle), waiting: slots.waiting.len() }
+        let count =
+            |wanted| slots.entries.values().filter(|it| it.held.is_some_and(|(used, _)| used == wanted)).count();
+        Load {
+            limit: slots.limit,
+            busy: count(SlotUse::Busy),
+            idle: count(SlotUse::Idle),
+            waiting: slots.waiting.len(),
+        }
     }
 
     /// Returns once a holder has become idle since the last call. It is for one caller.

@@ -154,7 +154,8 @@ impl RunnerClient {
     /// Freezes the sandbox until the connection is dropped or the link is. One byte comes when it is frozen.
     pub async fn freeze(&self, Freeze { quiet_ms, patience_ms }: Freeze) -> Result<TokioIo<Upgraded>, Error> {
         let mut request = crate::upgrade_request("freeze", "/");
-        *request.uri_mut() = format!("/freeze?quiet_ms={quiet_ms}&patience_ms={patience_ms}").parse().map_err(garbled)?;
+        *request.uri_mut() =
+            format!("/freeze?quiet_ms={quiet_ms}&patience_ms={patience_ms}").parse().map_err(garbled)?;
         self.0.upgrade(request).await
     }
 

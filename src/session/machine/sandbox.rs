@@ -8,7 +8,9 @@ use moorage_protocol::turn::{Event, Outcome};
 use moorage_protocol::wire::Hello;
 use tokio::time::Instant;
 
-use super::{Effect, FreezerState, GuardId, LastOutput, Machine, Phase, Preparation, Responder, SlotClass, SlotKind, respond};
+use super::{
+    Effect, FreezerState, GuardId, LastOutput, Machine, Phase, Preparation, Responder, SlotClass, SlotKind, respond,
+};
 use crate::capacity::{SlotUse, Standing};
 use crate::session::guard::{RunnerAccess, RunnerGuard};
 use crate::session::{build_id, errors, profile};
@@ -137,7 +139,9 @@ impl Machine {
         }
         let queue_timeout = self.config.sessions.queue_timeout;
         let patience = match access.slot() {
-            Some(SlotKind::Live) if self.state.session.spec.delegation.is_some() => queue_timeout.min(DELEGATE_PATIENCE),
+            Some(SlotKind::Live) if self.state.session.spec.delegation.is_some() => {
+                queue_timeout.min(DELEGATE_PATIENCE)
+            }
             Some(SlotKind::Live) | None => queue_timeout,
             Some(SlotKind::Transfer) => Duration::from_secs(10),
             Some(SlotKind::ForkSource | SlotKind::ForkTarget) => Duration::from_mins(10),
