@@ -1,7 +1,5 @@
 //! Long conversations and many stored sessions, with the `shell` agent.
 
-use std::time::Instant;
-
 use sqlx::ConnectOptions;
 use sqlx::sqlite::SqliteConnectOptions;
 
