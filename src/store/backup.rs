@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sqlx::{ConnectOptions, Connection};
 
-use super::sql::{Json, execute, sql};
+use super::sql::{Json, query, sql};
 use super::{DATABASE_FILE, Durability, Result, SessionRecord, Store};
 
 impl Store {
@@ -16,7 +16,7 @@ impl Store {
     /// Writes the database into another directory. Other readers and the writer go on meanwhile.
     pub async fn copy_to(&self, directory: &Path) -> anyhow::Result<()> {
         let mut connection = self.sqlite_options()?.connect().await?;
-        execute(&mut connection, &[sql!("VACUUM INTO ?", database_in(directory)?)]).await?;
+        query(&[sql!("VACUUM INTO ?", database_in(directory)?)]).execute(&mut connection).await?;
         Ok(connection.close().await?)
     }
 
@@ -25,7 +25,7 @@ impl Store {
     pub async fn add_later_objects(&self, data_dir: &Path) -> anyhow::Result<()> {
         let options = self.sqlite_options()?.read_only(false).foreign_keys(false);
         let mut connection = options.connect().await?;
-        execute(&mut connection, &[sql!("ATTACH ? AS original", database_in(data_dir)?)]).await?;
+        query(&[sql!("ATTACH ? AS original", database_in(data_dir)?)]).execute(&mut connection).await?;
         let statements = [
             sql!("BEGIN"),
             sql!(
@@ -40,7 +40,7 @@ impl Store {
             sql!("INSERT OR IGNORE INTO main.open_ingests VALUES ('backup')"),
             sql!("COMMIT"),
         ];
-        execute(&mut connection, &statements).await?;
+        query(&statements).execute(&mut connection).await?;
         Ok(connection.close().await?)
     }
 

@@ -88,7 +88,7 @@ pub struct Store {
 
 #[derive(Clone, Debug)]
 enum Readers {
-    Sqlite(sqlx::SqlitePool),
+    Sqlite(Arc<sqlite::ReaderPool>),
     #[cfg(feature = "cluster")]
     Postgres(postgres::Postgres),
 }

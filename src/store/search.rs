@@ -12,7 +12,7 @@ use moorage_protocol::turn::{Event, Message};
 use tokio::sync::{Mutex, Notify};
 
 use super::overview::opening;
-use super::sql::{Row, Sql, dialects, sql};
+use super::sql::{Json, Row, Sql, dialects, sql};
 use super::words::Words;
 use super::{Durability, Result, Store};
 use crate::id::SessionId;
@@ -39,6 +39,16 @@ struct UnindexedTurn {
     session: SessionId,
     parts: std::ops::Range<u32>,
     is_searchable: bool,
+    has_opening: bool,
+    /// The column of its messages, if that is short.
+    short_input: Option<String>,
+}
+
+/// The text of one part of a turn.
+struct Part {
+    turn: TurnId,
+    number: u32,
+    text: String,
 }
 
 impl UnindexedTurn {
@@ -48,6 +58,8 @@ impl UnindexedTurn {
             session: row.parsed("session_id")?,
             parts: row.get("indexed_parts")?..row.get("ready_parts")?,
             is_searchable: row.get("is_searchable")?,
+            has_opening: row.get("has_opening")?,
+            short_input: row.get("short_input")?,
         })
     }
 }
@@ -77,7 +89,9 @@ impl Store {
         let _working = self.indexer.working.lock().await;
         let select = concat!(
             "SELECT t.id, session_id, indexed_parts, CASE t.state WHEN 'ended' THEN 2 ELSE 1 END AS ready_parts,
-                 NOT (t.is_deleted > 0 OR s.is_deleted OR one_shot OR retention = 'short') AS is_searchable
+                 NOT (t.is_deleted > 0 OR s.is_deleted OR one_shot OR retention = 'short') AS is_searchable,
+                 t.opening IS NOT NULL AS has_opening,
+                 (SELECT messages FROM turn_inputs WHERE turn_id = t.id AND octet_length(messages) <= 4096) AS short_input
              FROM turns t ",
             dialects!("INDEXED BY turns_to_index", ""),
             " JOIN sessions s ON s.id = session_id WHERE ",
@@ -87,41 +101,52 @@ impl Store {
             ),
             " ORDER BY t.seq DESC LIMIT ?"
         );
-        let (mut statements, mut bytes) = (Vec::new(), 0);
+        let (mut statements, mut parts, mut done, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for turn in self.rows(sql!(select, TURNS_PER_WRITE), UnindexedTurn::read).await? {
-            for part in turn.parts.clone().filter(|_| turn.is_searchable) {
+            for number in turn.parts.clone().filter(|_| turn.is_searchable) {
                 // A value that cannot be read has been logged, and must not hold up the other turns.
-                let text = if part == 0 {
-                    let messages = self.messages(&turn.id).await.unwrap_or_default();
-                    statements.extend(opening(&messages).map(|opening| fill_opening(&turn.id, &opening)));
+                let text = if number == 0 {
+                    let messages = self.input_of(&turn).await.unwrap_or_default();
+                    let missing = opening(&messages).filter(|_| !turn.has_opening);
+                    statements.extend(missing.map(|opening| fill_opening(&turn.id, &opening)));
                     said_in(&messages)
                 } else {
                     self.said_during(&turn).await.unwrap_or_default()
                 };
                 bytes += text.len();
-                statements.extend((!text.trim().is_empty()).then(|| insert(&turn.id, part, &text)));
+                parts.extend((!text.trim().is_empty()).then(|| Part { turn: turn.id.clone(), number, text }));
             }
-            let update = "UPDATE turns SET indexed_parts = ? WHERE id = ? AND indexed_parts < ?";
-            statements.push(sql!(update, turn.parts.end, turn.id, turn.parts.end));
+            done.push(turn);
             if bytes >= MAX_TEXT_BYTES {
                 break;
             }
         }
-        if statements.is_empty() {
+        if done.is_empty() {
             return Ok(false);
         }
+        statements.extend(insert(&parts));
+        statements.extend((1..=PARTS).map(|count| count_as_indexed(&done, count)));
         self.writer.write(statements, Durability::Written).await.map(|()| true)
+    }
+
+    async fn input_of(&self, turn: &UnindexedTurn) -> Result<Vec<Message>> {
+        match turn.short_input.clone() {
+            Some(column) => Ok(self.value(column).await?.0),
+            None => self.messages(&turn.id).await,
+        }
     }
 
     async fn said_during(&self, turn: &UnindexedTurn) -> Result<String> {
         let (mut steering, mut reply, mut after) = (String::new(), String::new(), 0);
-        while steering.len() + reply.len() < MAX_TEXT_BYTES {
+        let mut has_ended = false;
+        while !has_ended && steering.len() + reply.len() < MAX_TEXT_BYTES {
             let page = self.events(&turn.session, Some(&turn.id), after).await?;
             let Some(last) = page.last() else { break };
             after = last.number;
             for record in page {
                 match record.event {
                     Event::User { text, message_id: Some(_) } => append(&mut steering, &text),
+                    Event::Result(_) => has_ended = true,
                     event => event.apply_to(&mut reply),
                 }
             }
@@ -165,11 +190,29 @@ fn append(said: &mut String, text: &str) {
     }
 }
 
-fn insert(turn: &TurnId, part: u32, text: &str) -> Sql {
-    let insert = format!(
-        "INSERT INTO search (rowid, text) SELECT (s.seq << 32) + 2 * t.seq + ?, ? FROM {UNDELETED_TURN} AND indexed_parts <= ?"
+/// FTS5 writes a segment for each statement, and whenever a row's id is below the one before it. So all the parts go
+/// in one statement, in order. A turn that has been deleted since its text was read is left out.
+fn insert(parts: &[Part]) -> Option<Sql> {
+    let mut rows = parts.iter().map(|part| sql!("(?, ?, ?)", part.turn, part.number, Words(&part.text)));
+    let mut insert = sql!(
+        "INSERT INTO search (rowid, text) SELECT (s.seq << 32) + 2 * t.seq + part.column2, part.column3 FROM (VALUES"
     );
-    sql!(insert, part, Words(text), turn, part)
+    insert.append(" ", rows.next()?);
+    rows.for_each(|row| insert.append(", ", row));
+    let rest = ") part CROSS JOIN turns t CROSS JOIN sessions s
+                WHERE t.id = part.column1 AND s.id = t.session_id AND t.is_deleted = 0 AND NOT s.is_deleted
+                    AND t.indexed_parts <= part.column2
+                ORDER BY 1";
+    insert.append("", sql!(rest));
+    Some(insert)
+}
+
+/// Records the progress of those of `turns` that have `count` parts indexed now.
+fn count_as_indexed(turns: &[UnindexedTurn], count: u32) -> Sql {
+    let ids: Vec<&TurnId> = turns.iter().filter(|turn| turn.parts.end == count).map(|turn| &turn.id).collect();
+    let update =
+        "UPDATE turns SET indexed_parts = ? WHERE id IN (SELECT value FROM json_each(?)) AND indexed_parts < ?";
+    sql!(update, count, Json(ids), count)
 }
 
 /// Only turns from before there were titles lack their opening.

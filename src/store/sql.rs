@@ -6,8 +6,8 @@ use moorage_protocol::id::TurnId;
 use moorage_protocol::money::Usd;
 use serde::Serialize;
 use serde_json::Value;
-use sqlx::sqlite::{SqliteArguments, SqliteQueryResult};
-use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection};
+use sqlx::sqlite::SqliteArguments;
+use sqlx::{AssertSqlSafe, Sqlite};
 
 use super::error::from_database;
 pub use super::row::Row;
@@ -113,10 +113,13 @@ parameters!(Day => |day| Parameter::Integer(day.0.into()));
 parameters!(Vec<u8> => |bytes| Parameter::Bytes(bytes.clone()));
 parameters!(Digest => |digest| Parameter::Bytes(digest.bytes().to_vec()));
 
-fn query(statements: &[Sql]) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
-    let texts: Vec<&str> = statements.iter().map(|statement| &*statement.text).collect();
+/// One query of all these statements, since each trip to a connection's thread takes longer than a small statement.
+pub fn query<'a>(
+    statements: impl IntoIterator<Item = &'a Sql> + Clone,
+) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
+    let texts: Vec<&str> = statements.clone().into_iter().map(|statement| &*statement.text).collect();
     let mut query = sqlx::query(AssertSqlSafe(texts.join(";")));
-    for parameter in statements.iter().flat_map(|statement| &statement.parameters) {
+    for parameter in statements.into_iter().flat_map(|statement| &statement.parameters) {
         query = match parameter {
             Parameter::Null => query.bind(None::<i64>),
             Parameter::Boolean(flag) => query.bind(flag),
@@ -128,11 +131,6 @@ fn query(statements: &[Sql]) -> sqlx::query::Query<'static, Sqlite, SqliteArgume
     query
 }
 
-/// Sends the statements to the connection's thread together, since each trip there takes longer than a small statement.
-pub async fn execute(connection: &mut SqliteConnection, statements: &[Sql]) -> sqlx::Result<SqliteQueryResult> {
-    query(statements).execute(connection).await
-}
-
 impl Store {
     pub(super) async fn rows<T>(&self, sql: Sql, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         self.rows_of_all(&[sql], read).await
@@ -142,7 +140,7 @@ impl Store {
     pub(super) async fn rows_of_all<T>(&self, statements: &[Sql], read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         match &self.readers {
             Readers::Sqlite(pool) => {
-                let rows = query(statements).fetch_all(pool).await.map_err(from_database)?;
+                let rows = pool.fetch(statements).await.map_err(from_database)?;
                 rows.into_iter().map(|row| read(&Row::Sqlite(row))).collect()
             }
             #[cfg(feature = "cluster")]

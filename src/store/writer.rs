@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Result;
 use super::error::from_database;
-use super::sql::{Sql, execute, sql};
+use super::sql::{Sql, query, sql};
 
 /// The most writes that wait for the connection, and so the most in one transaction.
 pub const QUEUE_LENGTH: usize = 256;
@@ -119,19 +119,21 @@ async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> sqlx::Re
         Durability::Written => "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE",
         Durability::Synced | Durability::Purged => "PRAGMA synchronous = FULL; BEGIN IMMEDIATE",
     };
+    let mut trips: Vec<&[Sql]> = writes.iter().flat_map(|write| write.statements.chunks(STATEMENTS_PER_TRIP)).collect();
     let transaction = async {
         // SQLite applies this pragma when it prepares it, so it must not come from the cache of statements.
         sqlx::raw_sql(begin).execute(&mut *connection).await?;
-        for write in writes {
-            for statements in write.statements.chunks(STATEMENTS_PER_TRIP) {
-                execute(connection, statements).await?;
-            }
+        // The commit goes with the last trip, and does not run if a statement before it fails.
+        let last = trips.pop().unwrap_or_default();
+        for statements in trips {
+            query(statements).execute(&mut *connection).await?;
         }
-        execute(connection, &[sql!("COMMIT")]).await
+        let end = query(last.iter().chain([&sql!("COMMIT")]));
+        end.execute(&mut *connection).await
     };
     if let Err(error) = transaction.await {
         // After some errors SQLite has rolled back by itself, and this one fails.
-        let _ = execute(connection, &[sql!("ROLLBACK")]).await;
+        let _ = sqlx::raw_sql("ROLLBACK").execute(connection).await;
         return Err(error);
     }
     Ok(())

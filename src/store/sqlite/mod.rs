@@ -1,30 +1,34 @@
 //! The store on SQLite: one file in the data directory.
 
+mod readers;
+
+use std::ffi::{c_int, c_void};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Context;
-use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions};
+use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{ConnectOptions, SqliteConnection};
 
+pub(super) use self::readers::ReaderPool;
 use super::open::{explain_migration_error, migrator};
 use super::writer::Writer;
 use super::{DATABASE_FILE, Readers, Store, network_file_system};
 
 const MIGRATIONS: &[(&str, &str)] = &[
-    ("sessions", include_str!("../../migrations/0001_sessions.sql")),
-    ("pieces", include_str!("../../migrations/0002_pieces.sql")),
-    ("session core", include_str!("../../migrations/0003_session_core.sql")),
-    ("checkpoints", include_str!("../../migrations/0004_checkpoints.sql")),
-    ("templates", include_str!("../../migrations/0005_templates.sql")),
-    ("files and conversations", include_str!("../../migrations/0006_files_and_conversations.sql")),
-    ("money and webhooks", include_str!("../../migrations/0007_money_and_webhooks.sql")),
-    ("messages", include_str!("../../migrations/0008_messages.sql")),
-    ("delegates", include_str!("../../migrations/0009_delegates.sql")),
-    ("environments", include_str!("../../migrations/0010_environments.sql")),
-    ("agents", include_str!("../../migrations/0011_agents.sql")),
-    ("search", include_str!("../../migrations/0012_search.sql")),
-    ("saved files", include_str!("../../migrations/0013_saved_files.sql")),
+    ("sessions", include_str!("../../../migrations/0001_sessions.sql")),
+    ("pieces", include_str!("../../../migrations/0002_pieces.sql")),
+    ("session core", include_str!("../../../migrations/0003_session_core.sql")),
+    ("checkpoints", include_str!("../../../migrations/0004_checkpoints.sql")),
+    ("templates", include_str!("../../../migrations/0005_templates.sql")),
+    ("files and conversations", include_str!("../../../migrations/0006_files_and_conversations.sql")),
+    ("money and webhooks", include_str!("../../../migrations/0007_money_and_webhooks.sql")),
+    ("messages", include_str!("../../../migrations/0008_messages.sql")),
+    ("delegates", include_str!("../../../migrations/0009_delegates.sql")),
+    ("environments", include_str!("../../../migrations/0010_environments.sql")),
+    ("agents", include_str!("../../../migrations/0011_agents.sql")),
+    ("search", include_str!("../../../migrations/0012_search.sql")),
+    ("saved files", include_str!("../../../migrations/0013_saved_files.sql")),
 ];
 
 impl Store {
@@ -42,17 +46,10 @@ impl Store {
             .journal_mode(SqliteJournalMode::Wal)
             .pragma("secure_delete", "ON")
             .pragma("journal_size_limit", "16777216");
-        // Connections stay open: a full disk may not let them open again, and their timers would wake an idle gateway.
-        let readers = SqlitePoolOptions::new()
-            .max_connections(3)
-            .idle_timeout(None)
-            .max_lifetime(None)
-            .test_before_acquire(false)
-            .acquire_timeout(Duration::from_mins(2));
         let opened = async {
-            let mut connection = for_writing.connect().await?;
+            let mut connection = connect(&for_writing).await?;
             migrate(&mut connection, may_migrate).await?;
-            let readers = Readers::Sqlite(readers.connect_with(options.read_only(true)).await?);
+            let readers = Readers::Sqlite(Arc::new(ReaderPool::open(options.read_only(true)).await?));
             Self::new(Writer::spawn(connection), readers, data_dir)
         };
         opened.await.with_context(|| format!("cannot open {}", path.display()))
@@ -60,11 +57,28 @@ impl Store {
 
     pub(super) fn sqlite_options(&self) -> anyhow::Result<SqliteConnectOptions> {
         match &self.readers {
-            Readers::Sqlite(pool) => Ok((*pool.connect_options()).clone()),
+            Readers::Sqlite(pool) => Ok(pool.options.clone()),
             #[cfg(feature = "cluster")]
             Readers::Postgres(_) => anyhow::bail!("the database is not a SQLite file"),
         }
     }
+}
+
+/// Opens a connection whose plans do not depend on the values of parameters (<https://sqlite.org/queryplanner-ng.html#qpstab>).
+/// Otherwise SQLite compiles most statements again each time that they run. Neither sqlx nor a pragma has this switch.
+#[allow(unsafe_code)]
+async fn connect(options: &SqliteConnectOptions) -> sqlx::Result<SqliteConnection> {
+    const SQLITE_DBCONFIG_ENABLE_QPSG: c_int = 1007;
+    unsafe extern "C" {
+        fn sqlite3_db_config(database: *mut c_void, option: c_int, ...) -> c_int;
+    }
+    let mut connection = options.connect().await?;
+    let mut locked = connection.lock_handle().await?;
+    let (on, no_report): (c_int, *mut c_int) = (1, std::ptr::null_mut());
+    // SAFETY: the lock keeps the connection's thread from using it, and these are the arguments of this option.
+    unsafe { sqlite3_db_config(locked.as_raw_handle().as_ptr().cast(), SQLITE_DBCONFIG_ENABLE_QPSG, on, no_report) };
+    drop(locked);
+    Ok(connection)
 }
 
 async fn migrate(connection: &mut SqliteConnection, may_migrate: bool) -> anyhow::Result<()> {
