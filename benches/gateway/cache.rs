@@ -14,7 +14,7 @@ pub async fn shares() {
     let model = &gateway.model;
     model.script(|_| Reply::says("Noted."));
     for (name, first) in [("short", "Hello.".to_owned()), ("long", "abc ".repeat(FIRST_MESSAGE_WORDS))] {
-        let mut bare = bare::Pipes::start(model);
+        let mut bare = bare::Pipes::start(model, bare::Switches::Gateway);
         bare.turn(&first).await;
         bare.turn("Go on.").await;
         let baseline = model.last_call().cached_percent();

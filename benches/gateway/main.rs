@@ -27,6 +27,7 @@ mod starts;
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod turns;
 
 use std::os::unix::process::CommandExt;
 
@@ -48,7 +49,8 @@ fn main() {
     }
     let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let parts = [
-        ("turns", agent::follow_ups().boxed_local()),
+        ("turns", turns::short_context().boxed_local()),
+        ("contexts", turns::long_context().boxed_local()),
         ("tokens", agent::tokens().boxed_local()),
         ("cache", cache::shares().boxed_local()),
         ("starts", starts::starts().boxed_local()),

@@ -3,10 +3,9 @@
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::rules::{Rules, inside, is_stored, parse, reaches_out};
+use super::rules::{Nested, Rules, is_stored, nested, parse, reaches_out};
 
 pub const RULES: Rules = Rules {
     key_header: ("x-api-key", ""),
@@ -49,15 +48,14 @@ fn route(path: &str, query: Option<&str>) -> Option<String> {
 
 /// Any object of a call that can hold others.
 #[derive(Deserialize)]
-struct Node<'a> {
-    #[serde(borrow)]
-    system: Option<&'a RawValue>,
-    messages: Option<&'a RawValue>,
-    content: Option<&'a RawValue>,
-    source: Option<&'a RawValue>,
+struct Node {
+    system: Option<Nested<Node>>,
+    messages: Option<Nested<Node>>,
+    content: Option<Nested<Node>>,
+    source: Option<Nested<Node>>,
     #[serde(rename = "type")]
     kind: Option<String>,
-    tools: Option<Vec<Node<'a>>>,
+    tools: Option<Vec<Node>>,
     mcp_servers: Option<Vec<IgnoredAny>>,
     container: Option<IgnoredAny>,
     thread: Option<IgnoredAny>,
@@ -88,8 +86,8 @@ fn check(node: &Node, may_reach_out: bool, depth: usize) -> Result<(), String> {
             return reaches_out("content that the provider would fetch");
         }
     }
-    let inner: Vec<Node> = inside(&[node.system, node.messages, node.content, node.source], depth)?;
-    inner.iter().try_for_each(|node| check(node, may_reach_out, depth + 1))
+    nested([&node.system, &node.messages, &node.content, &node.source], depth)?
+        .try_for_each(|node| check(node, may_reach_out, depth + 1))
 }
 
 #[cfg(test)]
@@ -129,6 +127,14 @@ mod tests {
         let file = r#"{"messages":[{"content":[{"type":"document","source":{"type":"file","file_id":"file_1"}}]}]}"#;
         for call in [file, r#"{"container":"container_1"}"#] {
             assert!(check_call(call.as_bytes(), true).is_err(), "{call}");
+        }
+    }
+
+    #[test]
+    fn content_that_is_nested_too_deeply_is_refused() {
+        for depth in [8, 100_000] {
+            let call = format!("{}null{}", r#"{"content":"#.repeat(depth), "}".repeat(depth));
+            assert!(check_call(call.as_bytes(), true).is_err());
         }
     }
 

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::rules::{Rules, inside, is_stored, parse, reaches_out};
+use super::rules::{Nested, Rules, is_stored, nested, parse, reaches_out};
 
 pub const RULES: Rules = Rules {
     key_header: ("x-goog-api-key", ""),
@@ -43,16 +42,15 @@ fn error(status: StatusCode, message: &str) -> Value {
 
 /// Any object of a call that can hold others. Google reads each name in both spellings.
 #[derive(Deserialize)]
-struct Node<'a> {
-    #[serde(borrow)]
-    contents: Option<&'a RawValue>,
-    parts: Option<&'a RawValue>,
+struct Node {
+    contents: Option<Nested<Node>>,
+    parts: Option<Nested<Node>>,
     #[serde(alias = "systemInstruction")]
-    system_instruction: Option<&'a RawValue>,
+    system_instruction: Option<Nested<Node>>,
     #[serde(alias = "functionResponse")]
-    function_response: Option<&'a RawValue>,
+    function_response: Option<Nested<Node>>,
     #[serde(alias = "generateContentRequest")]
-    generate_content_request: Option<&'a RawValue>,
+    generate_content_request: Option<Nested<Node>>,
     #[serde(alias = "fileData")]
     file_data: Option<IgnoredAny>,
     #[serde(alias = "cachedContent")]
@@ -69,9 +67,14 @@ fn check(node: &Node, may_reach_out: bool, depth: usize) -> Result<(), String> {
     if let Some(kind) = kinds.find(|kind| !matches!(kind.as_str(), "functionDeclarations" | "function_declarations")) {
         return reaches_out(&format!("the provider's tool {kind:.80}"));
     }
-    let fields =
-        [node.contents, node.parts, node.system_instruction, node.function_response, node.generate_content_request];
-    inside::<Node>(&fields, depth)?.iter().try_for_each(|node| check(node, may_reach_out, depth + 1))
+    let fields = [
+        &node.contents,
+        &node.parts,
+        &node.system_instruction,
+        &node.function_response,
+        &node.generate_content_request,
+    ];
+    nested(fields, depth)?.try_for_each(|node| check(node, may_reach_out, depth + 1))
 }
 
 #[cfg(test)]

@@ -138,7 +138,7 @@ fn check_call(body: &[u8], may_reach_out: bool) -> Result<(), String> {
         return reaches_out("a model that searches the web");
     }
     check_tools(call.tools.as_deref(), may_reach_out)?;
-    let items: Vec<Item> = inside(&[call.input, call.instructions, call.messages], 0)?;
+    let items: Vec<Item> = inside(&[call.input, call.instructions, call.messages])?;
     items.iter().try_for_each(|item| check_item(item, may_reach_out))
 }
 
@@ -189,13 +189,13 @@ fn check_item(item: &Item, may_reach_out: bool) -> Result<(), String> {
         return is_stored("a reference to an item");
     }
     check_tools(item.tools.as_deref(), may_reach_out)?;
-    let parts: Vec<Part> = inside(&[item.content, item.summary, item.output], 0)?;
+    let parts: Vec<Part> = inside(&[item.content, item.summary, item.output])?;
     for part in &parts {
         let kind = part.kind.as_deref().unwrap_or("with no type");
         if !PARTS.contains(&kind) {
             return is_unknown(&format!("the content {kind:.80}"));
         }
-        let sources: Vec<Part> = inside(&[part.file, part.image_url], 0)?;
+        let sources: Vec<Part> = inside(&[part.file, part.image_url])?;
         sources.iter().chain([part]).try_for_each(|source| check_source(source, may_reach_out))?;
     }
     Ok(())
@@ -229,7 +229,7 @@ fn is_filled(field: Option<&RawValue>) -> bool {
 /// always gets the same replacement, which keeps a prompt cache valid.
 fn replace_reasoning_ids(body: Bytes) -> Bytes {
     let Ok(call) = parse::<Call>(&body) else { return body };
-    let items: Vec<Item> = inside(&[call.input, call.instructions], 0).unwrap_or_default();
+    let items: Vec<Item> = inside(&[call.input, call.instructions]).unwrap_or_default();
     let is_looked_up = |item: &&Item| item.kind.as_deref() == Some("reasoning") && !is_filled(item.encrypted_content);
     let mut ids: Vec<&str> = items.iter().filter(is_looked_up).filter_map(|item| item.id).map(RawValue::get).collect();
     if ids.is_empty() {

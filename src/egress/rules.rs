@@ -1,9 +1,14 @@
 //! What the model proxy needs to know about each provider's protocol.
 
+use std::fmt;
+use std::marker::PhantomData;
+
 use axum::http::StatusCode;
 use bytes::Bytes;
 use moorage_protocol::catalog::Protocol;
-use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -57,11 +62,8 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, String> {
     serde_json::from_slice(json).map_err(|error| format!("The gateway cannot read this call: {error}"))
 }
 
-/// Parses the fields that hold an object or a list of objects. `depth` is that of the object that has the fields.
-pub fn inside<'a, T: Deserialize<'a>>(fields: &[Option<&'a RawValue>], depth: usize) -> Result<Vec<T>, String> {
-    if depth > MAX_DEPTH {
-        return Err("The call's content is nested too deeply.".into());
-    }
+/// Parses the fields that hold an object or a list of objects.
+pub fn inside<'a, T: Deserialize<'a>>(fields: &[Option<&'a RawValue>]) -> Result<Vec<T>, String> {
     let mut nodes = Vec::new();
     for json in fields.iter().copied().flatten().map(|field| field.get().as_bytes()) {
         match json.first() {
@@ -71,4 +73,47 @@ pub fn inside<'a, T: Deserialize<'a>>(fields: &[Option<&'a RawValue>], depth: us
         }
     }
     Ok(nodes)
+}
+
+/// The objects in a field that holds an object, a list of objects or a text. A call of such fields is read in one pass,
+/// where [`inside`] would pass over an image once for each level above it.
+pub struct Nested<T>(Vec<T>);
+
+/// The objects in these fields. `depth` is that of the object that has the fields.
+pub fn nested<T, const N: usize>(
+    fields: [&Option<Nested<T>>; N],
+    depth: usize,
+) -> Result<impl Iterator<Item = &T>, String> {
+    if depth > MAX_DEPTH {
+        return Err("The call's content is nested too deeply.".into());
+    }
+    Ok(fields.into_iter().flatten().flat_map(|field| &field.0))
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Nested<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NestedVisitor(PhantomData)).map(Self)
+    }
+}
+
+struct NestedVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for NestedVisitor<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object, a list of objects or a text")
+    }
+
+    fn visit_str<E: de::Error>(self, _: &str) -> Result<Vec<T>, E> {
+        Ok(Vec::new())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(list))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Vec<T>, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(object)).map(|object| vec![object])
+    }
 }

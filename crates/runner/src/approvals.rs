@@ -41,6 +41,11 @@ impl Approvals {
             Some(Turn { journal, halt, limit, waiting: HashMap::new(), allowed_any: false, calls: Vec::new() });
     }
 
+    /// Whether a turn is open whose calls need no approval.
+    pub fn allows_all(&self) -> bool {
+        self.turn.lock().as_ref().is_some_and(|turn| turn.limit.is_none())
+    }
+
     pub fn waiting(&self) -> watch::Receiver<Vec<Approval>> {
         self.shown.subscribe()
     }

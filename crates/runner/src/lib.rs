@@ -49,6 +49,8 @@ use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use self::agents::claude_code::switches as claude_code_switches;
+
 /// Runs as the sandbox's first process until it is told to stop. Call it before any thread is started, because it
 /// forks.
 pub fn main() -> anyhow::Result<ExitCode> {

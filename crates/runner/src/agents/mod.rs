@@ -1,7 +1,7 @@
 //! The drivers that control each kind of agent. Each has a folder, and implements [`Driver`].
 
 mod acp;
-mod claude_code;
+pub mod claude_code;
 mod codex;
 mod head;
 pub mod instruction_file;

@@ -108,17 +108,18 @@ impl<'a> ModelTurn<'a> {
         }
     }
 
-    /// Reports the results of the running tools, by finding them in the agent's next model call. This is for agents
-    /// that do not report results in any other way.
-    pub async fn report_results(&mut self, call: &AgentCall) {
+    /// Reports the results of the running tools, by finding them in the agent's next model call. `shown` takes out of a
+    /// result what the agent has added to it.
+    pub async fn report_results(&mut self, call: &AgentCall, shown: fn(&str) -> &str) {
         let Some(dialect) = call.dialect else { return };
         let messages = list(&call.body[dialect.messages_field()]).iter().rev();
-        let mut results: Vec<_> =
-            messages.flat_map(|message| dialect.results(message).into_iter().rev()).take(self.running.len()).collect();
+        let results = messages.flat_map(|message| dialect.results(message).into_iter().rev());
+        let awaited = results.filter(|result| self.running.iter().any(|id| result.answers(id)));
+        let mut results: Vec<_> = awaited.take(self.running.len()).collect();
         results.reverse();
         for result in results {
             if let Some(at) = self.running.iter().position(|id| result.answers(id)) {
-                self.reply.tool_result(&self.running.remove(at), &result.text, result.is_error).await;
+                self.reply.tool_result(&self.running.remove(at), shown(&result.text), result.is_error).await;
             }
         }
     }

@@ -55,6 +55,7 @@ struct Shared {
     window: Mutex<Option<u64>>,
     reports_counted_usage: AtomicBool,
     takes_no_key: AtomicBool,
+    skips_checks: AtomicBool,
 }
 
 impl Model {
@@ -102,6 +103,12 @@ impl Model {
     /// From now on it is like a local server.
     pub fn take_no_key(&self) {
         self.shared.takes_no_key.store(true, Ordering::Relaxed);
+    }
+
+    /// From now on it neither checks a call nor counts its tokens, which would take longer than much of what is timed.
+    #[allow(dead_code, reason = "the benchmarks call it")]
+    pub fn skip_checks(&self) {
+        self.shared.skips_checks.store(true, Ordering::Relaxed);
     }
 
     /// From now on a call with more tokens is too long.
@@ -168,6 +175,9 @@ impl Shared {
             return Err(refuse(413, "request_too_large", "Request exceeds the maximum size", &[]));
         }
         let mut call = Call::new(headers, serde_json::from_slice(body).map_err(|error| invalid(error.to_string()))?);
+        if self.skips_checks.load(Ordering::Relaxed) {
+            return Ok(call);
+        }
         let prompt = prompt::blocks_of(&call.body);
         rules::check_dialogue(&call).map_err(invalid)?;
         if !call.is_translated() {

@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 use super::keys;
 use super::prompts::{PromptHandoff, Prompts};
 use super::server::{self, Signal};
+use super::switches::{self, DISABLED_TOOLS, VARIABLES};
 use super::transcript::Transcript;
 use crate::agents::instruction_file;
 use crate::agents::piped::{self, DUMMY_KEY};
@@ -34,12 +35,6 @@ const PLACEHOLDER: &str = "…";
 const INLINE_PREFIX: &str = "moorage-turn-";
 /// The mod is kept outside the home, because the CLI writes a megabyte of type declarations into its directory.
 const MOD_DIR: &str = "/tmp/.moorage-mod";
-/// These tools are disabled because they wait for a person, wake the agent between turns, or move its transcript.
-const DISABLED_TOOLS: &str =
-    "AskUserQuestion,EnterPlanMode,ExitPlanMode,EnterWorktree,ExitWorktree,Monitor,ScheduleWakeup,Workflow";
-/// The CLI's own mods that only decorate its screen.
-const COSMETIC_PLUGINS: &[&str] =
-    &["diff", "example-prompts", "promos", "terminal-progress", "tips", "title-mark", "verbs"];
 const MAX_INLINE_BYTES: usize = 2 << 10;
 const START_LIMIT: Duration = Duration::from_secs(120);
 /// How long the CLI gets to accept a pasted prompt. It normally needs some tens of milliseconds.
@@ -47,49 +42,6 @@ const PASTE_LIMIT: Duration = Duration::from_secs(20);
 /// The CLI is assumed to be in a dialog if it has printed something and then waited for keys this long without becoming
 /// ready.
 const DIALOG_AFTER: Duration = Duration::from_secs(3);
-/// The longest possible JavaScript timer, about 24 days.
-const NEVER_MS: &str = "2147483647";
-
-const VARIABLES: &[(&str, &str)] = &[
-    ("TERM", "xterm-256color"),
-    ("IS_SANDBOX", "1"),
-    ("ANTHROPIC_API_KEY", DUMMY_KEY),
-    ("DISABLE_AUTOUPDATER", "1"),
-    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
-    ("CLAUDE_CODE_DISABLE_TERMINAL_TITLE", "1"),
-    ("CLAUDE_CODE_DISABLE_FEEDBACK_SURVEY", "1"),
-    ("CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION", "0"),
-    ("CLAUDE_CODE_ENABLE_AWAY_SUMMARY", "0"),
-    ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
-    // Its sessions would run without the mod.
-    ("CLAUDE_CODE_DISABLE_AGENT_VIEW", "1"),
-    ("CLAUDE_CODE_DISABLE_CRON", "1"),
-    ("CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL", "1"),
-    ("DISABLE_INSTALLATION_CHECKS", "1"),
-    // File checkpoints are used only by the CLI's own /rewind.
-    ("CLAUDE_CODE_DISABLE_FILE_CHECKPOINTING", "1"),
-    // Running the mod on its own thread would slow down start-up and every hook call.
-    ("CLAUDE_CODE_HOOKS_SAME_THREAD", "1"),
-    ("CLAUDE_CODE_PLUGIN_DIR_WATCH", "0"),
-    // The workspace's settings are ignored, because they could disable the mod. That also hides the workspace's
-    // CLAUDE.md, which this variable restores.
-    ("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD", "1"),
-    // This adds a header to each model call that says whether it belongs to the main conversation.
-    ("CLAUDE_CODE_GATEWAY_HINT_HEADERS", "1"),
-    // The runner retries calls and the gateway enforces timeouts, so the CLI's own are disabled. A call must be able to
-    // wait for as long as the gateway is down.
-    ("CLAUDE_CODE_MAX_RETRIES", "1"),
-    ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
-    ("API_TIMEOUT_MS", NEVER_MS),
-    ("CLAUDE_ENABLE_STREAM_WATCHDOG", "0"),
-    ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", NEVER_MS),
-    ("CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS", NEVER_MS),
-    // The gateway's `turn_timeout` is the only limit on a call of an MCP server.
-    ("ENABLE_TOOL_SEARCH", "false"),
-    ("MCP_TOOL_TIMEOUT", NEVER_MS),
-    ("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", "0"),
-    ("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT", "0"),
-];
 
 /// An MCP server's name and URL.
 type Server = (&'static str, String);
@@ -261,7 +213,7 @@ fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript
     let mut arguments = vec![
         format!("--{}={}", if transcript.exists() { "resume" } else { "session-id" }, transcript.session),
         format!("--plugin-dir={MOD_DIR}"),
-        format!("--settings={}", own_settings()),
+        format!("--settings={}", switches::settings()),
         format!("--mcp-config={}", json!({"mcpServers": Value::from_iter(servers)})),
         format!("--add-dir={}", place::WORKSPACE),
         format!("--disallowedTools={denied}"),
@@ -277,6 +229,7 @@ fn command(agent: &Agent, url: &str, servers: &[Server], transcript: &Transcript
         // Reading the system's certificates takes 40 ms of the start.
         .envs((agent.offline && !has_own_store).then_some(("CLAUDE_CODE_CERT_STORE", "bundled")))
         .envs(VARIABLES.iter().copied())
+        .env("ANTHROPIC_API_KEY", DUMMY_KEY)
         .env("ANTHROPIC_BASE_URL", url)
         .env("CLAUDE_CONFIG_DIR", config_dir());
     command
@@ -297,20 +250,6 @@ fn model_variables(server: &ServerInfo) -> Vec<(String, String)> {
         variables.extend(tokens.map(|tokens| (format!("CLAUDE_CODE_MAX_{name}_TOKENS"), tokens.to_string())));
     }
     variables
-}
-
-fn own_settings() -> Value {
-    let disabled = COSMETIC_PLUGINS.iter().map(|name| (format!("cc-plugin-{name}@builtin"), false));
-    json!({
-        "skipDangerousModePermissionPrompt": true,
-        "disableAllHooks": false,
-        "disableDeepLinkRegistration": "disable",
-        "spinnerTipsEnabled": false,
-        // The warm-up turn would leave this line on the screen.
-        "showTurnDuration": false,
-        "prefersReducedMotion": true,
-        "enabledPlugins": Value::from_iter(disabled),
-    })
 }
 
 fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {

@@ -10,6 +10,7 @@ mod keys;
 mod launch;
 mod prompts;
 mod server;
+pub mod switches;
 mod transcript;
 mod turn;
 mod turn_end;

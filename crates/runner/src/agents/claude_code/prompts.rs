@@ -23,6 +23,8 @@ pub struct PromptHandoff {
     pub model: Option<String>,
     pub effort: Option<&'static str>,
     pub is_warm_up: bool,
+    /// Whether calls of tools run without approval.
+    pub allows_tools: bool,
 }
 
 pub type Asker = oneshot::Sender<PromptHandoff>;

@@ -9,6 +9,8 @@ const BANG = "{{BANG}}";
 const SETTINGS_FILE = "{{SETTINGS_FILE}}";
 const SERVERS = "{{SERVERS}}".split(" ").filter(Boolean);
 const TOKENS = /\[\[moorage:(?:void|[0-9a-f]{32})\]\]/g;
+const REPORT_DELAY_MS = 100;
+const MAX_DELAYED_RESULT = 16384;
 const NO_SHELL = "Commands with ! are turned off, since they skip approvals. Ask the agent, or use `moorage exec -it`.";
 
 const post = ($, path, body) =>
@@ -19,7 +21,6 @@ const post = ($, path, body) =>
     body: JSON.stringify(body, (_, value) => (typeof value === "string" ? value.toWellFormed() : value)),
     timeoutMs: 600000,
   });
-const report = ($, body) => post($, "/mod/report", body);
 const ask = async ($, typed) => JSON.parse((await post($, "/mod/handoff", typed)).text);
 
 const withoutTokens = (text) => text.replace(TOKENS, "\n").trim();
@@ -27,6 +28,36 @@ const asTyped = (text) => text.replaceAll(BANG, "!");
 
 const textOf = (content) =>
   typeof content === "string" ? content : (content ?? []).map((block) => block.text ?? `[${block.type}]`).join("\n");
+
+// A request costs the CLI over a millisecond, and the next model call tells the runner the same as these reports would.
+// So they wait, and are dropped if that call comes first.
+const noNews = () => ({ started: [], results: [] });
+let news = noNews();
+let isReportDue = false;
+
+async function reportTools($) {
+  const { started, results } = news;
+  news = noNews();
+  if (started.length + results.length > 0) await post($, "/mod/report", { type: "tools", started, results });
+}
+
+function reportToolsLater($) {
+  if (isReportDue) return;
+  isReportDue = true;
+  $.clock.after(REPORT_DELAY_MS, () => {
+    isReportDue = false;
+    reportTools($).catch(() => {});
+  });
+}
+
+async function report($, body) {
+  await reportTools($);
+  await post($, "/mod/report", body);
+}
+
+// Whether the runner can read this result in the model's call. The CLI may shorten a long one there, and add reminders.
+const isPlain = (content) =>
+  typeof content === "string" && content.length <= MAX_DELAYED_RESULT && !content.includes("<system-reminder>");
 
 // Waits for the MCP servers' tools. The CLI would start a turn without them, and a conversation keeps the tools that it
 // began with.
@@ -174,6 +205,7 @@ export function register(on) {
 
   on("turn.step", async function* ($, e, next) {
     if (e.agentId) return yield* next(e);
+    news = noNews();
     const effort = !hasChosenEffort && handoff.effort;
     return yield* next({ ...e, model: handoff.model ?? e.model, ...(effort && { effort }) });
   });
@@ -183,6 +215,14 @@ export function register(on) {
   on("tool.check", async ($, e, next) => {
     const verdict = await next(e);
     if (verdict.decision === "deny") return verdict;
+    // The runner must hear of a skill at once, because it can bring a Stop hook.
+    if (turn && handoff.allows_tools && e.tool !== "Skill") {
+      if (e.tool_use_id && !e.agentId) {
+        news.started.push(e.tool_use_id);
+        reportToolsLater($);
+      }
+      return { decision: "allow" };
+    }
     const call = { key: ++permits, call_id: e.tool_use_id, name: e.tool, input: e.input };
     for (;;) {
       const permit = JSON.parse((await post($, "/mod/permit", call)).text);
@@ -193,8 +233,28 @@ export function register(on) {
   // A warm-up turn must not name the model, because later turns may use any model.
   on("prompt.attachment", { type: "model" }, ($, e, next) => (handoff.is_warm_up ? { text: null } : next(e)));
 
-  // Each hook call costs up to a millisecond, so this skips the rows that neither end a turn nor are shown.
-  on("session.append", { door: /^(?!attachment|prompt|queue)/ }, async ($, e, next) => {
+  // Each hook call costs up to a millisecond, so the matchers skip the rows that neither end a turn nor are shown.
+  const answer = { door: "response", message: { content: { type: /^(?!thinking$|tool_use$)/ } } };
+  on("session.append", answer, async ($, e, next) => {
+    const stored = await next(e);
+    if (!e.agentId) lastRow = e.uuid;
+    return stored;
+  });
+
+  on("session.append", { door: "tool-result" }, async ($, e, next) => {
+    const stored = await next(e);
+    if (e.agentId) return stored;
+    lastRow = e.uuid;
+    for (const { type, tool_use_id: id, content, is_error = false } of e.message.content) {
+      if (type !== "tool_result") continue;
+      news.results.push({ id, text: textOf(content), is_error });
+      if (isPlain(content)) reportToolsLater($);
+      else await reportTools($);
+    }
+    return stored;
+  });
+
+  on("session.append", { door: /^(?!attachment|prompt|queue|response|tool-result)/ }, async ($, e, next) => {
     const { type, name, content, isMeta } = e.message;
     if (e.agentId) return next(e);
     let row = e;
@@ -210,11 +270,6 @@ export function register(on) {
     if (type === "user" || type === "assistant") lastRow = e.uuid;
     if (type === "system" && name !== "turn_duration") {
       await report($, { type: "system", subtype: name ?? "notice", text: textOf(content) });
-    }
-    for (const block of e.door === "tool-result" ? content : []) {
-      if (block.type !== "tool_result") continue;
-      const is_error = block.is_error ?? false;
-      await report($, { type: "tool_result", id: block.tool_use_id, text: textOf(block.content), is_error });
     }
     return stored;
   });

@@ -40,17 +40,32 @@ pub enum Signal {
     /// The mod asks for the turn's prompt and settings.
     Handoff(Asker),
     Report(Report),
-    /// This tool is about to run, or to wait for its approval.
-    ToolStart(String),
+    /// The mod asks whether this tool may run.
+    ToolCheck(String),
 }
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Report {
-    ToolResult { id: String, text: String, is_error: bool },
+    /// The ids of the calls that have started since the last report, and the results that have come. A report can
+    /// arrive after the model call that has these results.
+    Tools {
+        started: Vec<String>,
+        results: Vec<ToolResult>,
+    },
     System(Notice),
     Dialog,
-    Complete { row: Option<String>, error: Option<String> },
+    Complete {
+        row: Option<String>,
+        error: Option<String>,
+    },
+}
+
+#[derive(Deserialize)]
+pub struct ToolResult {
+    pub id: String,
+    pub text: String,
+    pub is_error: bool,
 }
 
 #[derive(Deserialize)]
@@ -171,7 +186,7 @@ async fn permit(
     State(server): State<Arc<Server>>,
     Json(PermitRequest { key, call_id, name, input }): Json<PermitRequest>,
 ) -> Json<Value> {
-    server.signal(Signal::ToolStart(name.clone())).await;
+    server.signal(Signal::ToolCheck(name.clone())).await;
     let approvals = server.context.approvals.clone();
     let ask = || async move { approvals.ask(call_id.as_deref(), &name, input).await }.boxed().shared();
     let permit = server.permits.lock().entry(key).or_insert_with(ask).clone();

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::ClaudeCode;
 use super::launch::{self, Process, Stage, Submitted};
 use super::prompts::PromptHandoff;
-use super::server::{Report, Signal};
+use super::server::{Report, Signal, ToolResult};
 use super::turn_end::HeldMessage;
 use crate::model::{ModelTurn, Prompt};
 use crate::reply::{ReplyWriter, clip};
@@ -42,6 +42,7 @@ pub async fn run(
         model: input.settings.model.clone().or_else(|| process.has_model.then(|| DEFAULT_MODEL.to_owned())),
         effort: input.settings.effort.map(level),
         is_warm_up: process.stage == Stage::WarmUp,
+        allows_tools: context.approvals.allows_all(),
     };
     let Submitted { has_handoff, marker } = process.submit(typed.as_deref(), &handoff).await?;
     if has_handoff {
@@ -55,7 +56,7 @@ pub async fn run(
     };
     let prompt_timeout = process.prompt_timeout();
     let (mut is_taken, mut has_called, mut in_tool, mut escaped) = (has_handoff, false, false, false);
-    let (mut held, mut cli_error) = (None, None);
+    let (mut held, mut cli_error, mut calls) = (None, None, Vec::new());
     let row = loop {
         if typed.is_some() && is_taken {
             process.open_keyboard();
@@ -90,13 +91,15 @@ pub async fn run(
                 }
                 has_called = true;
                 in_tool = false;
+                turn.report_results(&call, without_reminders).await;
                 let delivery = tokio::select! {
                     delivery = turn.serve(*call) => delivery,
                     _ = process.terminal.exited() => return Err(died(process).await),
                 };
+                turn.running.clone_into(&mut calls);
                 // The run can return before the CLI closes its turn only if nothing can follow. A reply that awaits
-                // validation may need a correction, and after a tool call the CLI may call the model again.
-                if !delivery.ends_turn || turn.reply.is_held() || turn.reply.acted || !turn_end.expects_stop() {
+                // validation may need a correction.
+                if !turn_end.expects_stop() || !delivery.ends_turn || turn.reply.is_held() {
                     delivery.send();
                     continue;
                 }
@@ -108,15 +111,18 @@ pub async fn run(
                 }
                 break None;
             }
-            Signal::ToolStart(name) => {
+            Signal::ToolCheck(name) => {
                 in_tool = true;
                 turn_end.note_tool(&name);
             }
             Signal::Used(usage) => turn.reply.used(usage).await,
-            Signal::Report(Report::ToolResult { id, text, is_error }) => {
-                if let Some(at) = turn.running.iter().position(|running| *running == id) {
-                    turn.running.remove(at);
-                    turn.reply.tool_result(&id, &text, is_error).await;
+            Signal::Report(Report::Tools { started, results }) => {
+                in_tool |= started.iter().any(|id| calls.contains(id));
+                for ToolResult { id, text, is_error } in results {
+                    if let Some(at) = turn.running.iter().position(|running| *running == id) {
+                        turn.running.remove(at);
+                        turn.reply.tool_result(&id, &text, is_error).await;
+                    }
                 }
             }
             Signal::Report(Report::System(notice)) => turn.reply.push(notice.into()).await,
@@ -149,6 +155,12 @@ pub async fn run(
     }
     turn_end.pending = held;
     Ok((end, row))
+}
+
+/// For some models the CLI appends its reminders to a tool's result. The mod has already reported any result that has
+/// this tag in its own text.
+fn without_reminders(result: &str) -> &str {
+    result.split_once("<system-reminder>").map_or(result, |(own, _)| own.trim_end())
 }
 
 /// Describes an error that came from the CLI itself and not from the provider.

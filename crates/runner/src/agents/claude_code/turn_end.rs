@@ -92,7 +92,7 @@ async fn last_row(process: &mut Process, journal: &Journal) -> Option<String> {
             Signal::Report(Report::Complete { row, error: None }) => return row,
             Signal::Report(Report::System(notice)) => notice.into(),
             Signal::Used(usage) => Event::Usage(usage),
-            Signal::AuxiliaryCall => continue,
+            Signal::AuxiliaryCall | Signal::Report(Report::Tools { .. }) => continue,
             Signal::Handoff(_) | Signal::Call(..) => {
                 let _ = home::write(&went_on_flag(), "");
                 return None;

@@ -44,7 +44,7 @@ pub async fn run(
                 biased;
                 Some(used) = auxiliary_calls.join_next() => turn.reply.used(used.unwrap_or_default()).await,
                 Some(call) = calls.recv() => {
-                    turn.report_results(&call).await;
+                    turn.report_results(&call, |text| text).await;
                     match driver.program.kind_of(&call, &session) {
                         CallKind::Main if call.streams() => {
                             let delivery = turn.serve(call).await;
