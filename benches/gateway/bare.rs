@@ -82,6 +82,27 @@ pub async fn once(model: &Model) {
     assert!(String::from_utf8_lossy(&output.stdout).contains("hello"), "{output:?}");
 }
 
+/// A conversation that has had one turn, and has no process.
+pub struct Stored(Home);
+
+impl Stored {
+    pub async fn new(model: &Model) -> Self {
+        let stored = Self(Home::new(model));
+        stored.run(&["hello"]).await;
+        stored
+    }
+
+    /// One whole run of `claude --continue -p`.
+    pub async fn go_on(&self) {
+        self.run(&["--continue", "again"]).await;
+    }
+
+    async fn run(&self, arguments: &[&str]) {
+        let output = self.0.print_mode().args(arguments).stdin(Stdio::null()).output().await.unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("You said"), "{output:?}");
+    }
+}
+
 /// The CLI in a terminal of the size that a session's has.
 pub struct Pty {
     keys: tokio::net::unix::pipe::Sender,

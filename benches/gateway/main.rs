@@ -15,8 +15,12 @@ mod engines;
 mod figures;
 mod freezing;
 #[allow(dead_code)]
+#[path = "../../tests/it/agents/front/mod.rs"]
+mod front;
+#[allow(dead_code)]
 #[path = "../../tests/it/repos/gitea.rs"]
 mod gitea;
+mod one_shot;
 mod pressure;
 #[allow(dead_code)]
 #[path = "../../tests/it/sessions/processes.rs"]
@@ -24,6 +28,9 @@ mod processes;
 mod repositories;
 mod scale;
 mod starts;
+#[allow(dead_code)]
+#[path = "../../tests/it/agents/subject.rs"]
+mod subject;
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -54,6 +61,8 @@ fn main() {
         ("tokens", agent::tokens().boxed_local()),
         ("cache", cache::shares().boxed_local()),
         ("starts", starts::starts().boxed_local()),
+        ("wakes", starts::wakes().boxed_local()),
+        ("agents", starts::other_agents().boxed_local()),
         ("refills", starts::refills().boxed_local()),
         ("containers", starts::containers().boxed_local()),
         ("frozen", freezing::frozen().boxed_local()),

@@ -46,8 +46,10 @@ pub struct Profile {
     /// If its tool calls need approval, how long each waits for it.
     pub approval_timeout: Option<Duration>,
     pub transport: Transport,
-    /// How many started, never used sessions to keep ready; none leaves that to the gateway.
+    /// How many started, never used sessions to keep ready at least; none leaves that to the gateway.
     pub warm: Option<u8>,
+    /// How many it may keep after bursts of requests.
+    pub max_warm: Option<u8>,
     pub image: Option<Image>,
     pub workspace: Option<PathBuf>,
     pub read_only_workspace: bool,
@@ -97,6 +99,7 @@ pub(super) struct Written {
     pub approval_timeout: Option<Duration>,
     pub transport: Transport,
     pub warm: Option<u8>,
+    pub max_warm: Option<u8>,
     pub image: Option<String>,
     pub workspace: Option<PathBuf>,
     pub read_only_workspace: bool,
@@ -242,6 +245,7 @@ impl Written {
             approval_timeout: asks.then(|| self.approval_timeout.unwrap_or(DEFAULT_APPROVAL_TIMEOUT)),
             transport: self.transport,
             warm: self.warm,
+            max_warm: self.max_warm,
             image: image.or(around.default_image).cloned(),
             workspace: self.workspace,
             read_only_workspace: self.read_only_workspace,

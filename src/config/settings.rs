@@ -145,6 +145,7 @@ pub const SETTINGS: &[Setting] = &[
     value("profiles.*.approval_timeout", TIME, r#""10m""#, Plain),
     value("profiles.*.transport", r#""pty" or "pipes""#, r#""pty""#, Plain),
     value("profiles.*.warm", BYTE, "1", Plain),
+    value("profiles.*.max_warm", BYTE, "4", Plain),
     value("profiles.*.image", "the name of an [images.NAME], in quotes", r#""rust""#, Plain),
     value("profiles.*.workspace", PATH, r#""~/src/app""#, Plain),
     value("profiles.*.read_only_workspace", FLAG, "true", Plain),

@@ -42,7 +42,7 @@ impl Files {
         session_directory(&self.data, session)
     }
 
-    fn sandbox_path(&self, session: &SessionId) -> PathBuf {
+    pub fn sandbox_path(&self, session: &SessionId) -> PathBuf {
         self.data.join("sandboxes").join(session.as_str())
     }
 
@@ -122,10 +122,11 @@ impl SandboxDir {
         Ok(listener)
     }
 
-    /// Removes the directory, unless a later sandbox of the session has taken its name.
+    /// Removes this very directory under its present name, which a handover may have changed.
     pub fn remove(&self) -> io::Result<()> {
-        match fs::metadata(&self.path) {
-            Ok(now) if now.ino() == self.dir.metadata()?.ino() => tree::remove(&self.path),
+        let path = fs::read_link(format!("/proc/self/fd/{}", self.dir.as_raw_fd()))?;
+        match fs::metadata(&path) {
+            Ok(now) if now.ino() == self.dir.metadata()?.ino() => tree::remove(&path),
             _ => Ok(()),
         }
     }

@@ -5,6 +5,7 @@ mod docker;
 mod files;
 mod git;
 mod handle;
+mod handover;
 mod helper;
 mod identity;
 mod idmap;
@@ -97,7 +98,8 @@ pub trait Backend: Send + Sync {
     /// Has the kernel take what memory it can from a session's frozen sandbox, where the back end may ask for that.
     async fn reclaim_memory(&self, _session: &SessionId) {}
 
-    /// Whether all sessions' files are on one machine, so that a sandbox can be started for [`Cloning`].
+    /// Whether all sessions' files are on one machine, so that a sandbox can be started for [`Cloning`], or be
+    /// [handed over](Self::hand_over).
     fn can_clone(&self) -> bool {
         false
     }
@@ -115,6 +117,12 @@ pub trait Backend: Send + Sync {
 
     /// Starts a sandbox with the runner in it, in place of any that the session still has. Safe to cancel.
     async fn start(&self, spec: &Spec) -> anyhow::Result<Arc<dyn Sandbox>>;
+
+    /// Makes the running, unused sandbox of `from` that of `to`, with the files of `to` in place of its own. Its handle
+    /// stays valid, and must be stopped if this fails. Not safe to cancel.
+    async fn hand_over(&self, _from: &SessionId, _to: &SessionId) -> anyhow::Result<()> {
+        anyhow::bail!("sandboxes on {} cannot change their files", self.describe())
+    }
 
     /// Borrows a running container that someone else started. It has one link and no agent, and is never adopted.
     /// Stopping it ends only the runner and what that started.

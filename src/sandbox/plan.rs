@@ -12,7 +12,7 @@ use moorage_protocol::user::User;
 
 use super::files::{Files, SandboxDir};
 use super::runtime::Runtime;
-use super::{Cloning, Spec, git, tree, user, workspace};
+use super::{Cloning, Spec, git, handover, tree, user, workspace};
 use crate::config::Mount;
 
 /// The directory of [`place::SOCKET`].
@@ -107,6 +107,7 @@ pub fn prepare(
         }
         Ok(path)
     };
+    handover::undo(&files.session(&spec.session)).context("cannot put the session's files back")?;
     runtime.hold(dir)?;
     let mut binds = vec![
         Bind::new(runtime.dir(), moorage_protocol::place::RUNTIME, false),

@@ -18,6 +18,7 @@ mod continuation;
 mod conversations;
 mod create;
 mod delegates;
+mod demand;
 mod disk_usage;
 mod dispatch;
 mod errors;
@@ -60,6 +61,7 @@ mod trace;
 mod turn_stream;
 mod typed;
 mod upkeep;
+mod waking;
 mod workspace_setup;
 
 use std::os::unix::fs::MetadataExt;

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use moorage_link::RunnerClient;
 use moorage_protocol::failure::Failure;
+use moorage_protocol::mcp::StatusQuery;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use super::demand::Demand;
 use super::machine::{Input, Preparation, SlotKind};
 use super::supervisor::LiveSandbox;
 use super::task::UnstoredSession;
@@ -19,11 +22,15 @@ use super::{Services, Sessions, profile, repos};
 use crate::access::Caller;
 use crate::config::{Config, Profile};
 use crate::id::{KeyId, SessionId};
+use crate::sandbox::Sandbox;
 use crate::store::{SessionRecord, SessionSpec};
 use crate::{install, profile_files};
 
 /// Starting an agent takes a core for a second, which the turn that has emptied the pool needs first.
 const REFILL_DELAY: Duration = Duration::from_secs(1);
+/// How often a pool that has grown checks whether it should shrink.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
+const DEFAULT_MAX_WARM: u8 = 4;
 
 /// The warm sandboxes of each profile that keeps some, by the profile's name.
 #[derive(Default)]
@@ -32,7 +39,10 @@ pub struct Pool(Mutex<HashMap<String, Arc<ProfilePool>>>);
 struct ProfilePool {
     config: Arc<Config>,
     profile: Arc<Profile>,
-    size: usize,
+    /// How many it always keeps, and how many it keeps at most.
+    least: usize,
+    most: usize,
+    demand: Mutex<Demand>,
     ready: Mutex<Vec<WarmSandbox>>,
     wanted: Notify,
     /// The config has been replaced, or the gateway is stopping.
@@ -40,7 +50,7 @@ struct ProfilePool {
 }
 
 /// Dropping one that no session has taken removes the sandbox and its files.
-struct WarmSandbox {
+pub struct WarmSandbox {
     services: Arc<Services>,
     /// The id that its session will have.
     id: SessionId,
@@ -49,6 +59,8 @@ struct WarmSandbox {
     set_up: Option<SetUp>,
     /// The version of the profile's instructions and skills that it has.
     files_version: u64,
+    /// Whether it has only its agent, and no clone, setup or MCP server that depends on its present files.
+    is_plain: bool,
 }
 
 impl Pool {
@@ -61,16 +73,18 @@ impl Pool {
             // A warm clone is updated when a session takes it, which needs a workspace of its own that can be written.
             let is_prepared = !profile.repos.is_empty() || !profile.setup.is_empty();
             let can_be_warm = !is_prepared || (!profile.read_only_workspace && profile.workspace.is_none());
-            let size = if can_be_warm { profile.warm.unwrap_or(is_warm_by_default.into()).into() } else { 0 };
+            let least: usize = if can_be_warm { profile.warm.unwrap_or(is_warm_by_default.into()).into() } else { 0 };
             let pool = ProfilePool {
                 config: config.clone(),
                 profile: profile.clone(),
-                size,
+                least,
+                most: least.max(profile.max_warm.unwrap_or(DEFAULT_MAX_WARM).into()),
+                demand: Mutex::default(),
                 ready: Mutex::default(),
                 wanted: Notify::new(),
                 ended: sessions.services.closing.child_token(),
             };
-            (size > 0 && profile.check_key().is_ok()).then(|| (profile.name.clone(), Arc::new(pool)))
+            (least > 0 && profile.check_key().is_ok()).then(|| (profile.name.clone(), Arc::new(pool)))
         };
         let mut pools = self.0.lock();
         pools.values().for_each(|old| old.ended.cancel());
@@ -83,6 +97,13 @@ impl Pool {
             };
             sessions.services.tasks.spawn(work.instrument(tracing::info_span!("pool", profile = name)));
         }
+    }
+
+    /// Takes a sandbox of this very profile that can be [handed over](WarmSandbox::hand_over).
+    pub fn take_plain(&self, profile: &Arc<Profile>) -> Option<WarmSandbox> {
+        let pool = self.0.lock().get(&profile.name).cloned().filter(|pool| Arc::ptr_eq(&pool.profile, profile))?;
+        let has_other_kind = pool.ready.lock().iter().any(|warm| !warm.is_plain);
+        if has_other_kind { None } else { pool.take().filter(|warm| warm.is_plain) }
     }
 }
 
@@ -109,12 +130,7 @@ impl Sessions {
         // A session that must queue would keep a sandbox running beyond `max_running`.
         let pool = self.pool.0.lock().get(&session.profile).cloned();
         let pool = pool.filter(|_| is_usual && capacity.has_room(owner.id(), key_limit))?;
-        pool.wanted.notify_one();
-        let files_version = profile_files::version(&pool.config, &pool.profile);
-        let mut ready = pool.ready.lock();
-        ready.retain(|warm| warm.files_version == files_version);
-        ready.retain(|warm| warm.sandbox.as_ref().is_some_and(LiveSandbox::is_connected));
-        let mut warm = ready.pop()?;
+        let mut warm = pool.take()?;
         session.id = warm.id.clone();
         let sandbox = warm.sandbox.take()?;
         sandbox.assign(&pool.config, session, &pool.profile, owner);
@@ -123,6 +139,32 @@ impl Sessions {
 }
 
 impl ProfilePool {
+    fn take(&self) -> Option<WarmSandbox> {
+        self.demand.lock().note(Instant::now(), self.most);
+        self.wanted.notify_one();
+        let files_version = profile_files::version(&self.config, &self.profile);
+        let mut ready = self.ready.lock();
+        ready.retain(|warm| warm.files_version == files_version);
+        ready.retain(|warm| warm.sandbox.as_ref().is_some_and(LiveSandbox::is_connected));
+        ready.pop()
+    }
+
+    /// How many sandboxes it should have now. It grows only by as many as could get a slot.
+    fn size(&self, sessions: &Sessions) -> usize {
+        let peak = self.demand.lock().peak(Instant::now());
+        if peak <= self.least {
+            return self.least;
+        }
+        if sessions.is_short_of_memory() {
+            // Otherwise it would grow again as soon as it had made room.
+            *self.demand.lock() = Demand::default();
+            return self.least;
+        }
+        let load = sessions.limits.live.load();
+        let room = load.limit.saturating_sub(load.busy + load.waiting).max(self.ready.lock().len());
+        peak.min(room).max(self.least)
+    }
+
     async fn keep_full(&self, sessions: &Sessions) {
         let services = &sessions.services;
         // Nothing is downloaded for a pool that nobody has asked for, until the agent is first used.
@@ -130,18 +172,28 @@ impl ProfilePool {
         let found = install::find(agent, &self.config.agent(agent), &services.data_dir);
         let mut may_start = self.profile.warm.is_some() || !matches!(found, Ok(None));
         loop {
-            while may_start && self.ready.lock().len() < self.size {
+            while may_start {
+                let size = self.size(sessions);
+                self.ready.lock().truncate(size);
+                if self.ready.lock().len() == size {
+                    break;
+                }
                 match self.start_one(sessions).await {
                     Ok(warm) => self.ready.lock().push(warm),
                     // It is tried again when the next session finds the pool empty.
                     Err(cause) => {
                         tracing::warn!(?cause, "cannot start a warm session");
+                        *self.demand.lock() = Demand::default();
                         break;
                     }
                 }
                 tracing::info!("a warm session is ready");
             }
-            self.wanted.notified().await;
+            let may_change = self.demand.lock().peak(Instant::now()).max(self.ready.lock().len()) > self.least;
+            tokio::select! {
+                () = self.wanted.notified() => {}
+                () = tokio::time::sleep(REVIEW_INTERVAL), if may_change => {}
+            }
             tokio::time::sleep(REFILL_DELAY).await;
             may_start = true;
         }
@@ -158,8 +210,9 @@ impl ProfilePool {
             sandbox: None,
             set_up: None,
             files_version,
+            is_plain: false,
         };
-        let spawn = || LiveSandbox::spawn(sessions, self.config.clone(), &session, profile.clone(), None, None);
+        let spawn = || LiveSandbox::spawn(sessions, self.config.clone(), &session, profile.clone(), None, None, None);
         let sandbox = warm.sandbox.insert(spawn());
         let mut link = connect(sandbox).await?;
         if repos::needs_preparation(&session.spec, profile) {
@@ -182,6 +235,8 @@ impl ProfilePool {
             link = connect(warm.sandbox.insert(spawn())).await?;
         }
         link.warm().await.map_err(|error| error.to_string())?;
+        let has_no_servers = link.mcp_status(StatusQuery::ALL).await.is_ok_and(|status| status.servers.is_empty());
+        warm.is_plain = has_no_servers && warm.set_up.is_none();
         Ok(warm)
     }
 }
@@ -198,13 +253,34 @@ async fn connect(sandbox: &mut LiveSandbox) -> Result<RunnerClient, String> {
     }
 }
 
-impl Drop for WarmSandbox {
-    fn drop(&mut self) {
-        let Some(sandbox) = self.sandbox.take() else { return };
+impl WarmSandbox {
+    /// Gives it to a session that has its own id and files. If that fails, it is gone and the session has no sandbox.
+    pub async fn hand_over(mut self, session: &SessionId) -> Option<Arc<dyn Sandbox>> {
+        let sandbox = self.sandbox.take()?.detach()?;
+        let handed_over = self.services.backend.hand_over(&self.id, session).await;
+        if let Err(error) = &handed_over {
+            tracing::warn!("cannot wake the session in a warm sandbox: {error:#}");
+            sandbox.stop().await.unwrap_or_else(|error| tracing::error!("cannot stop a warm sandbox: {error:#}"));
+        }
+        self.remove(None);
+        handed_over.is_ok().then_some(sandbox)
+    }
+
+    fn remove(&self, sandbox: Option<LiveSandbox>) {
         let (backend, id) = (self.services.backend.clone(), self.id.clone());
         self.services.tasks.spawn(async move {
-            sandbox.stop(false).await;
+            if let Some(sandbox) = sandbox {
+                sandbox.stop(false).await;
+            }
             backend.erase(&id).await.unwrap_or_else(|error| tracing::error!("cannot remove a warm session: {error:#}"));
         });
+    }
+}
+
+impl Drop for WarmSandbox {
+    fn drop(&mut self) {
+        if let Some(sandbox) = self.sandbox.take() {
+            self.remove(Some(sandbox));
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Supervising one sandbox: starting it, keeping its link up, reading its journal, and stopping it in the end.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::machine::{Input, LastOutput};
+use super::pool::WarmSandbox;
 use super::secrets::OwnSecrets;
 use super::{Services, Sessions, grants, profile, reload, secrets};
 use crate::access::Caller;
@@ -39,6 +40,8 @@ pub struct LiveSandbox {
     profile: Arc<Profile>,
     events: mpsc::Receiver<SandboxEvent>,
     link: Option<RunnerClient>,
+    /// The back end's handle, once there is one.
+    handle: Arc<OnceLock<Arc<dyn Sandbox>>>,
     grant: watch::Sender<Grant>,
     /// The settings with which the agent is started ahead of a turn.
     settings: watch::Sender<Settings>,
@@ -58,7 +61,7 @@ enum SandboxEvent {
 }
 
 impl LiveSandbox {
-    /// Starts a sandbox, or takes over the `adopted` one. A warm sandbox has no `owner` yet.
+    /// Starts a sandbox, or takes over the `adopted` one, or else the `warm` one if it can. A warm sandbox has no `owner` yet.
     pub fn spawn(
         sessions: &Sessions,
         config: Arc<Config>,
@@ -66,12 +69,14 @@ impl LiveSandbox {
         profile: Arc<Profile>,
         owner: Option<Caller>,
         adopted: Option<Arc<dyn Sandbox>>,
+        warm: Option<WarmSandbox>,
     ) -> Self {
         let services = &sessions.services;
         let (sender, events) = mpsc::channel(32);
         let grant = watch::Sender::new(profile::grant(&config, session, &profile, owner));
         let settings = watch::Sender::new(profile::default_settings(&session.spec, &profile));
         let (stop, assigned) = (CancellationToken::new(), Arc::new(Notify::new()));
+        let handle = Arc::<OnceLock<_>>::default();
         let supervisor = SandboxSupervisor {
             services: services.clone(),
             delegation_routes: sessions.delegation_routes(&session.id),
@@ -84,10 +89,23 @@ impl LiveSandbox {
             events: sender,
             stop: stop.clone(),
             sandbox: adopted,
+            handle: handle.clone(),
             link: None,
         };
-        let supervisor = AbortOnDropHandle::new(tokio::spawn(Box::pin(supervisor.run()).in_current_span()));
-        Self { config, profile, events, link: None, grant, settings, assigned, stop, supervisor, trimmed_through: 0 }
+        let supervisor = AbortOnDropHandle::new(tokio::spawn(Box::pin(supervisor.run(warm)).in_current_span()));
+        Self {
+            config,
+            profile,
+            events,
+            link: None,
+            handle,
+            grant,
+            settings,
+            assigned,
+            stop,
+            supervisor,
+            trimmed_through: 0,
+        }
     }
 
     /// Gives the sandbox the rights and the settings of its session, as when that has taken it from the warm pool.
@@ -158,6 +176,11 @@ impl LiveSandbox {
         }
     }
 
+    /// Drops the link and leaves the sandbox running, for another supervisor.
+    pub fn detach(self) -> Option<Arc<dyn Sandbox>> {
+        self.handle.get().cloned()
+    }
+
     pub async fn stop(self, keep_logs: bool) -> LastOutput {
         let mut logs = None;
         if let Some(link) = self.link.filter(|_| keep_logs)
@@ -183,14 +206,18 @@ struct SandboxSupervisor {
     events: mpsc::Sender<SandboxEvent>,
     stop: CancellationToken,
     sandbox: Option<Arc<dyn Sandbox>>,
+    handle: Arc<OnceLock<Arc<dyn Sandbox>>>,
     link: Option<RunnerClient>,
 }
 
 impl SandboxSupervisor {
     /// Returns the state of the MCP servers at the end.
-    async fn run(mut self) -> Option<McpStatus> {
+    async fn run(mut self, warm: Option<WarmSandbox>) -> Option<McpStatus> {
         let stop = self.stop.clone();
         let _lock = stop.run_until_cancelled(self.services.sandbox_locks.shared(self.session.id.clone())).await;
+        if let Some(warm) = warm.filter(|_| !stop.is_cancelled()) {
+            self.sandbox = warm.hand_over(&self.session.id).await;
+        }
         let supervise = async {
             let exit = self.supervise().await.unwrap_or_else(|error| Exit::because(format!("{error:#}")));
             let _ = self.events.send(SandboxEvent::Exited(exit)).await;
@@ -219,7 +246,7 @@ impl SandboxSupervisor {
             Some(adopted) => adopted.clone(),
             None => backend.start(&profile::sandbox(&self.session, &self.profile, installed.mount.clone())).await?,
         };
-        self.sandbox = Some(sandbox.clone());
+        self.sandbox = Some(self.handle.get_or_init(|| sandbox.clone()).clone());
         let agent = profile::agent(&config, &self.session.spec, &self.profile, installed);
         let authority = secrets::authority(data_dir, &self.session, &self.profile)?;
         let own_secrets = OwnSecrets::of(&self.services, &self.session, &self.profile);

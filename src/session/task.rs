@@ -208,6 +208,7 @@ impl Task {
                     profile,
                     Some(owner.clone()),
                     Some(adopted),
+                    None,
                 ));
             }
             (Some(unwanted), None) => {
@@ -335,7 +336,9 @@ impl Task {
             Effect::UseSlot(used) => self.live_slot.iter().for_each(|slot| slot.set_use(used)),
             Effect::StartSandbox(profile) => {
                 let (config, owner) = (self.machine.config().clone(), Some(self.owner.clone()));
-                self.sandbox = Some(LiveSandbox::spawn(&self.sessions, config, session, profile, owner, None));
+                // A sandbox that only serves files has no use for an agent.
+                let warm = self.live_slot.as_ref().and_then(|_| self.sessions.take_warm_to_wake(session, &profile));
+                self.sandbox = Some(LiveSandbox::spawn(&self.sessions, config, session, profile, owner, None, warm));
             }
             Effect::StopSandbox { keep_logs } => self.stop_sandbox(keep_logs),
             Effect::Freeze(freeze) => {

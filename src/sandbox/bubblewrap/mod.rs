@@ -20,7 +20,7 @@ use super::handle::{Handle, remove_leftovers};
 use super::launcher::Launcher;
 use super::limits::Machine;
 use super::runtime::Runtime;
-use super::{Backend, Sandbox, Spec, plan, user};
+use super::{Backend, Sandbox, Spec, handover, plan, user};
 use crate::config::{Image, Limits, Mount};
 use crate::id::SessionId;
 use crate::memory::Memory;
@@ -146,6 +146,11 @@ impl Backend for Bubblewrap {
             started
         };
         self.launcher.run(&spec.session, start).await
+    }
+
+    async fn hand_over(&self, from: &SessionId, to: &SessionId) -> anyhow::Result<()> {
+        let _turn = self.launcher.lock(to).await;
+        handover::run(&self.files, from, to).await
     }
 
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {

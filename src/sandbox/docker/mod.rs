@@ -33,7 +33,7 @@ use super::launcher::Launcher;
 use super::limits::Machine;
 use super::plan::{self, Bind};
 use super::runtime::Runtime;
-use super::{Backend, Sandbox, Spec, bubblewrap};
+use super::{Backend, Sandbox, Spec, bubblewrap, handover};
 use crate::config::{self, Image, Limits, Mount};
 use crate::id::SessionId;
 use crate::memory::Memory;
@@ -84,7 +84,8 @@ impl Containers {
     }
 
     fn name(&self, session: &SessionId) -> String {
-        format!("moorage-{}-{}", session.digits(), &blake3::hash(self.gateway.as_bytes()).to_hex()[..8])
+        let first = handover::first_id(&self.files, session);
+        format!("moorage-{}-{}", first.digits(), &blake3::hash(self.gateway.as_bytes()).to_hex()[..8])
     }
 
     fn labels(&self, session: &SessionId) -> HashMap<String, String> {
@@ -230,6 +231,11 @@ impl Backend for Containers {
         borrowed::attach(&self.engine, container, self.runtime.dir(), self.files.data()).await
     }
 
+    async fn hand_over(&self, from: &SessionId, to: &SessionId) -> anyhow::Result<()> {
+        let _turn = self.launcher.lock(to).await;
+        handover::run(&self.files, from, to).await
+    }
+
     async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
         // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
         let listed = self.engine.list(GATEWAY_LABEL).await.context("cannot list the containers")?;
@@ -244,7 +250,7 @@ impl Backend for Containers {
             let Some(dir) = self.files.sandbox_dir(&session) else { continue };
             if bubblewrap::made(&dir) {
                 adopted.push((session, bubblewrap::adopt(dir).await?));
-            } else if let Some(container) = containers.remove(&session) {
+            } else if let Some(container) = containers.remove(&handover::first_id(&self.files, &session)) {
                 adopted.push((session, Handle::adopt(container, dir)?));
             } else {
                 remove_leftovers(dir).await?;

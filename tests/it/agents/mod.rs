@@ -9,5 +9,6 @@ mod steering;
 pub mod subject;
 pub mod suite;
 mod titles;
+mod warm;
 
 pub use suite::SERVER;

@@ -14,6 +14,7 @@ mod retries;
 mod routing;
 mod starting;
 mod stored;
+mod waking;
 
 use crate::support::{Client, Conversation, Response};
 

@@ -60,3 +60,17 @@ async fn a_warm_sandbox_that_died_costs_no_turn_and_none_outlives_its_gateway() 
     gateway.exited().await;
     assert_eq!((directories(&gateway), processes::inside(gateway.data_dir(), "")), (vec![session], vec![]));
 }
+
+#[tokio::test]
+async fn the_pool_grows_after_a_burst_up_to_max_warm() {
+    let config = format!("[profiles.shell]\nwarm = 1\nmax_warm = 3{}", crate::support::NOTHING_WARM);
+    let gateway = Gateway::with(&config).await;
+    let burst = async || {
+        let lines = ["echo 1", "echo 2", "echo 3", "echo 4"];
+        futures::future::join_all(lines.map(async |line| shell(&gateway, line).await.1)).await
+    };
+    made(&gateway, 1).await;
+    burst().await;
+    let before = made(&gateway, 4).await;
+    assert_eq!(burst().await.iter().filter(|session| before.contains(session)).count(), 3);
+}

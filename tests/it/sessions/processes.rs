@@ -26,9 +26,13 @@ pub fn kill_sandbox(data_dir: &Path, session: &str) -> usize {
 }
 
 pub fn kill_agent(data_dir: &Path, session: &str) -> usize {
+    kill(agents(data_dir, session))
+}
+
+pub fn agents(data_dir: &Path, session: &str) -> Vec<i32> {
     let is_agent =
         |pid: &i32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"/opt/moorage/agent"));
-    kill(inside(data_dir, session).into_iter().filter(is_agent).collect())
+    inside(data_dir, session).into_iter().filter(is_agent).collect()
 }
 
 fn kill(pids: Vec<i32>) -> usize {

@@ -37,6 +37,8 @@ pub struct DiskCheck {
     measured: Option<u64>,
     /// How much the file systems have grown since then, by anybody's doing.
     growth: u64,
+    /// How much of that was there when the sandbox's own mounts were last measured.
+    growth_at_own: u64,
 }
 
 struct FileSystem {
@@ -64,7 +66,8 @@ impl DiskCheck {
                 file_systems.push(FileSystem { path: path.clone(), device: metadata.dev(), used });
             }
         }
-        Self { limit: confinement.disk, own, shared, started: now(), file_systems, measured: None, growth: 0 }
+        let limit = confinement.disk;
+        Self { limit, own, shared, started: now(), file_systems, measured: None, growth: 0, growth_at_own: 0 }
     }
 
     /// Gives the time until the next check.
@@ -84,8 +87,12 @@ impl DiskCheck {
                 _ => Ok(usage.counted),
             };
             let measured = match self.measured {
-                Some(measured) => measured,
-                None => judge(self.measure(&self.own))?,
+                // A warm sandbox is nearly empty until it gets a session's files, and those come with no growth.
+                Some(measured) if measured >= SLACK_BYTES || self.growth < self.growth_at_own + SLACK_BYTES => measured,
+                earlier => {
+                    self.growth_at_own = self.growth;
+                    judge(self.measure(&self.own))?.max(earlier.unwrap_or(0))
+                }
             };
             self.measured = Some(measured);
             // Others may have freed space meanwhile, so half of what is left is enough to measure again.
@@ -93,7 +100,7 @@ impl DiskCheck {
                 // The open files alone are quick to measure, and a runaway writer's file is among them.
                 judge(self.measure(&[]))?;
                 self.measured = Some(judge(self.measure(&[&self.own[..], &self.shared[..]].concat()))?);
-                self.growth = 0;
+                (self.growth, self.growth_at_own) = (0, 0);
             }
         }
         let room = spare.min(limit.saturating_sub(self.measured.unwrap_or(0) + self.growth));

@@ -16,6 +16,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc;
 
 use super::keys;
+use super::load::Loader;
 use super::prompts::{PromptHandoff, Prompts};
 use super::server::{self, Signal};
 use super::switches::{self, DISABLED_TOOLS, VARIABLES};
@@ -61,8 +62,9 @@ pub struct Process {
     pub transcript: Transcript,
     pub signals: mpsc::Receiver<Signal>,
     pub prompts: Prompts,
-    /// Whether it was started with a model other than its default.
-    pub has_model: bool,
+    pub loader: Loader,
+    /// The model with which it was started, unless that is its default.
+    pub model: Option<String>,
     pub stage: Stage,
     /// The workspace's instructions as they were when it started.
     pub instructions: Vec<Option<String>>,
@@ -104,7 +106,8 @@ impl Process {
         let server = client.server_info().await?;
         let model = settings.model.as_deref().or(server.default_model.as_deref());
         let prompts = Prompts::default();
-        let (router, signals) = server::router(context, client, &prompts, &transcript.session);
+        let loader = Loader::new(&transcript.session);
+        let (router, signals) = server::router(context, client, &prompts, &loader);
         let port = Loopback::serve(router).await.map_err(Failure::internal)?;
         let servers = Vec::from_iter(context.servers.url().await.map(|url| (crate::mcp::AGENT_SERVER, url)));
         write_files(&port.url, &servers).map_err(unwritable)?;
@@ -137,7 +140,8 @@ impl Process {
             transcript,
             signals,
             prompts,
-            has_model: settings.model.is_some(),
+            loader,
+            model: settings.model.clone(),
             stage: Stage::Started,
             instructions,
             has_asked: false,
@@ -179,6 +183,10 @@ impl Process {
         }
         write_line(pipe, json!({"type": "user", "message": {"role": "user", "content": text}})).await;
         Ok(Submitted { has_handoff, marker: Some(marker) })
+    }
+
+    pub fn is_in_terminal(&self) -> bool {
+        self.pipe.is_none()
     }
 
     /// Lets viewers type into it.
@@ -252,8 +260,9 @@ fn model_variables(server: &ServerInfo) -> Vec<(String, String)> {
     variables
 }
 
-fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
-    let (config, module) = (config_dir(), Path::new(MOD_DIR));
+/// Replaces what earlier processes have left of their state in the home.
+pub fn write_state() -> io::Result<()> {
+    let config = config_dir();
     // A killed CLI leaves a status file that would be mistaken for the new process's, and a lock that the new process
     // would wait for.
     let _ = fs::remove_dir_all(config.join("sessions"));
@@ -269,6 +278,12 @@ fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
         // listed.
         "customApiKeyResponses": {"approved": [DUMMY_KEY]},
     });
+    home::write(&config.join(".claude.json"), state.to_string())
+}
+
+fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
+    write_state()?;
+    let (config, module) = (config_dir(), Path::new(MOD_DIR));
     let register = include_str!("register.js")
         .replace("{{RUNNER}}", url)
         .replace("{{PLACEHOLDER}}", PLACEHOLDER)
@@ -277,7 +292,6 @@ fn write_files(url: &str, servers: &[Server]) -> io::Result<()> {
         .replace("{{SETTINGS_FILE}}", &config.join("settings.json").to_string_lossy())
         .replace("{{SERVERS}}", &Vec::from_iter(servers.iter().map(|(name, _)| *name)).join(" "));
     for (file, content) in [
-        (config.join(".claude.json"), state.to_string()),
         (module.join(".claude-plugin/plugin.json"), json!({"name": "moorage", "version": "1.0.0"}).to_string()),
         (module.join("hooks/hooks.json"), json!({"modules": ["./register.js"]}).to_string()),
         (module.join("hooks/register.js"), register),

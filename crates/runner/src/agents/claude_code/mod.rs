@@ -8,6 +8,7 @@
 
 mod keys;
 mod launch;
+mod load;
 mod prompts;
 mod server;
 pub mod switches;
@@ -31,6 +32,7 @@ use self::transcript::{Transcript, TranscriptCursor};
 use self::turn_end::TurnEnd;
 use super::{Driver, StartingPoint, instruction_file};
 use crate::context::DriverContext;
+use crate::home::unwritable;
 use crate::marks::Mark;
 use crate::model::{Earlier, ModelClient, Prompt, PromptStyle, SavedState};
 use crate::reply::ReplyWriter;
@@ -44,6 +46,8 @@ pub struct ClaudeCode {
     context: DriverContext,
     client: ModelClient,
     process: Option<Process>,
+    /// A warm process that has no conversation, and may load `transcript` in place of a new one.
+    spare: Option<Process>,
     /// The transcript position of `process`, or of the next process to start. None for a new conversation, and during a
     /// run.
     cursor: Option<TranscriptCursor>,
@@ -69,6 +73,7 @@ impl ClaudeCode {
             agent,
             context,
             process: None,
+            spare: None,
             cursor: None,
             transcript: None,
             earlier: Earlier::default(),
@@ -78,7 +83,19 @@ impl ClaudeCode {
     }
 
     async fn launch(&mut self, settings: &Settings) -> Result<Process, Failure> {
-        let transcript = self.transcript.take().unwrap_or_default();
+        let mut transcript = self.transcript.take().unwrap_or_default();
+        if let Some(mut spare) = self.spare.take() {
+            if transcript.exists() && spare.can_load(settings) {
+                match spare.load(&mut transcript).await {
+                    Ok(()) => {
+                        transcript.remove();
+                        return Ok(spare);
+                    }
+                    Err(error) => tracing::warn!("Claude Code did not load the conversation: {error:#}"),
+                }
+            }
+            kill(spare).await;
+        }
         Process::launch(&self.agent, &self.context, &self.client, transcript, settings).await
     }
 
@@ -107,7 +124,7 @@ impl Driver for ClaudeCode {
                 // only if the workspace is still empty.
                 let is_blank = |process: &Process| match process.stage {
                     Stage::Started => process.instructions == instruction_file::for_claude_code(),
-                    Stage::WarmUp => workspace_is_empty(),
+                    Stage::WarmUp => workspace_is_empty() && process.has_own_home(),
                     Stage::Used => false,
                 };
                 if self.cursor.is_some() || !self.live_process().is_some_and(is_blank) {
@@ -123,7 +140,11 @@ impl Driver for ClaudeCode {
                     return false;
                 }
                 if self.live_process().is_none() || self.cursor.as_ref() != Some(&cursor) {
+                    let is_untouched = !self.context.keyboard.is_touched();
+                    let warm = self.process.take_if(|process| process.stage == Stage::WarmUp && is_untouched);
+                    let spare = warm.or_else(|| self.spare.take());
                     self.stop().await;
+                    self.spare = spare;
                     let wanted = cursor.clone();
                     self.transcript = tokio::task::spawn_blocking(move || wanted.restore()).await.ok().flatten();
                     if self.transcript.is_none() {
@@ -148,6 +169,7 @@ impl Driver for ClaudeCode {
         let mut process = self.launch(settings).await?;
         if self.cursor.is_none() && workspace_is_empty() {
             process.stage = Stage::WarmUp;
+            process.mark_home().map_err(unwritable)?;
             let mut reply = ReplyWriter::unseen();
             reply.halt().cancel();
             let input = RunInput { settings: settings.clone(), ..RunInput::default() };
@@ -220,12 +242,16 @@ impl Driver for ClaudeCode {
         self.context.keyboard.close();
         self.settle().await;
         self.cursor = None;
-        if let Some(process) = self.process.take() {
-            // Everything that matters is on disk, and a graceful exit would take longer.
-            process.terminal.signal(Signal::KILL);
-            process.terminal.exited().await;
+        for process in [self.process.take(), self.spare.take()].into_iter().flatten() {
+            kill(process).await;
         }
     }
+}
+
+/// Everything that matters is on disk, and a graceful exit would take longer.
+async fn kill(process: Process) {
+    process.terminal.signal(Signal::KILL);
+    process.terminal.exited().await;
 }
 
 /// Returns the files of the transcript up to `mark`. There are none if the mark belongs to another driver or is not in

@@ -105,6 +105,7 @@ async function open($, text, inline) {
   }
   if (handoff.refusal) turn = null;
   else connected ||= await connect($);
+  if (handoff.is_warm_up) $.clock.after(1, () => awaitConversation($).catch(() => {}));
   return handoff.refusal;
 }
 
@@ -142,6 +143,36 @@ async function reportDraft($, text) {
 // The events of a line and of its Enter can come in either order.
 async function checkDraft($) {
   if (draft) await reportDraft($, (await $.prompt.read()).text);
+}
+
+// Whether the process is loading a stored conversation for the runner, and whether it ever has.
+let loading = false;
+let hasLoaded = false;
+
+// A warm process may be given a session that has a conversation already.
+async function awaitConversation($) {
+  let load;
+  while (!load && handoff.is_warm_up) load = JSON.parse((await post($, "/mod/load", {})).text);
+  if (!load) return;
+  let answer;
+  loading = hasLoaded = true;
+  try {
+    if (load.is_repository) await $.session.load({ messages: [] });
+    const { id, skip } = await $.session.load({ id: load.id });
+    answer = id ?? skip;
+  } catch (error) {
+    answer = String(error);
+  }
+  loading = false;
+  await post($, "/mod/loaded", answer);
+}
+
+// The CLI keeps the names of the branches that it found, or did not find, in its first workspace.
+async function withBranches($, text) {
+  const { branch, defaultBranch } = (await $.vcs.detect({ path: "." })) ?? {};
+  return text
+    .replace(/^(Current branch: )HEAD$/m, (line, label) => (branch ? label + branch : line))
+    .replace(/^(Main branch .*: )main$/m, (line, label) => (defaultBranch ? label + defaultBranch : line));
 }
 
 export function register(on) {
@@ -201,7 +232,13 @@ export function register(on) {
     return e.key === "theme" ? next(e) : { deny: "It would apply to the API's turns too." };
   });
 
-  on("session.load", () => ({ skip: "The gateway keeps this conversation. Use `moorage rewind` or `moorage fork`." }));
+  on("session.load", ($, e, next) =>
+    loading ? next(e) : { skip: "The gateway keeps this conversation. Use `moorage rewind` or `moorage fork`." },
+  );
+
+  on("prompt.attachment", { type: "session_context" }, async ($, e, next) =>
+    next(hasLoaded ? { ...e, text: await withBranches($, e.text) } : e),
+  );
 
   on("turn.step", async function* ($, e, next) {
     if (e.agentId) return yield* next(e);

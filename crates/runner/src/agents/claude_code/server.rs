@@ -18,6 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
+use super::load::{Load, Loader};
 use super::prompts::{Asker, Prompts};
 use crate::context::DriverContext;
 use crate::model::{AgentCall, CallKind, ModelClient};
@@ -83,7 +84,7 @@ impl From<Notice> for Event {
 struct Server {
     signals: mpsc::Sender<Signal>,
     client: ModelClient,
-    session: String,
+    loader: Loader,
     context: DriverContext,
     prompts: Prompts,
     /// The approvals that the mod is waiting for, by the key that the mod gave each call.
@@ -120,19 +121,21 @@ pub fn router(
     context: &DriverContext,
     client: &ModelClient,
     prompts: &Prompts,
-    session: &str,
+    loader: &Loader,
 ) -> (Router, mpsc::Receiver<Signal>) {
     let (signals, receiver) = mpsc::channel(64);
     let router = Router::new()
         .route("/v1/{*path}", any(model))
         .route("/mod/handoff", post(handoff))
+        .route("/mod/load", post(load))
+        .route("/mod/loaded", post(loaded))
         .route("/mod/draft", post(draft))
         .route("/mod/permit", post(permit))
         .route("/mod/report", post(report))
         .with_state(Arc::new(Server {
             signals,
             client: client.clone(),
-            session: session.to_owned(),
+            loader: loader.clone(),
             context: context.clone(),
             prompts: prompts.clone(),
             permits: Mutex::default(),
@@ -145,7 +148,7 @@ async fn model(State(server): State<Arc<Server>>, request: ModelCall) -> Respons
     let header = |name| call.request.headers.get(name).and_then(|value| value.to_str().ok());
     // If the agent starts another Claude Code, that process inherits this port and marks its own calls as "main" too.
     // The session id tells them apart.
-    let is_this_session = header("x-claude-code-session-id") == Some(&server.session);
+    let is_this_session = header("x-claude-code-session-id").is_some_and(|id| server.loader.is_session(id));
     let kind = match header("x-claude-code-request-class").filter(|_| is_this_session) {
         Some("main") if call.streams() => CallKind::Main,
         Some("compaction") => CallKind::Compaction,
@@ -173,6 +176,15 @@ async fn handoff(State(server): State<Arc<Server>>, Json(prompt): Json<TypedProm
     let (sender, handoff) = oneshot::channel();
     server.signal(Signal::Handoff(sender)).await;
     handoff.await.map(Json).map_err(|_| StatusCode::GONE).into_response()
+}
+
+/// Returns the conversation that the CLI is to load, or null if there is none yet.
+async fn load(State(server): State<Arc<Server>>) -> Json<Option<Load>> {
+    Json(tokio::time::timeout(PERMIT_POLL, server.loader.wanted()).await.unwrap_or_default())
+}
+
+async fn loaded(State(server): State<Arc<Server>>, Json(answer): Json<String>) {
+    server.loader.report(answer);
 }
 
 async fn draft(State(server): State<Arc<Server>>, Json(text): Json<String>) {

@@ -66,6 +66,11 @@ impl Transcript {
         self.path().is_file()
     }
 
+    /// Deletes the file, if there is one.
+    pub fn remove(self) {
+        let _ = fs::remove_file(self.path());
+    }
+
     /// Waits until the file has existed once. It does not matter if it is deleted later: the running process still has
     /// its context, and a new process gets the stored history.
     pub async fn appears(&mut self) {

@@ -39,7 +39,7 @@ pub async fn run(
     }
     let mut handoff = PromptHandoff {
         text: Some(prompt.into_text()),
-        model: input.settings.model.clone().or_else(|| process.has_model.then(|| DEFAULT_MODEL.to_owned())),
+        model: input.settings.model.clone().or_else(|| process.model.is_some().then(|| DEFAULT_MODEL.to_owned())),
         effort: input.settings.effort.map(level),
         is_warm_up: process.stage == Stage::WarmUp,
         allows_tools: context.approvals.allows_all(),

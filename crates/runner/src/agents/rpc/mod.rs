@@ -3,6 +3,7 @@
 //! Each agent supplies a [`Program`], which says how to start and prompt it. [`crate::model`] does everything else by
 //! rewriting the agent's model calls.
 
+mod blank;
 mod turn;
 
 use async_trait::async_trait;
@@ -18,6 +19,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use self::blank::BlankConversation;
 use super::piped::{Piped, Pipes, start_failure};
 use super::{Driver, StartingPoint, head};
 use crate::context::DriverContext;
@@ -108,6 +110,8 @@ struct Process {
     model: Option<String>,
     /// The id of the run that the current conversation ends with. None during a run.
     run: Option<String>,
+    /// The current conversation, if it has had no run yet.
+    blank: Option<BlankConversation>,
     _port: Loopback,
 }
 
@@ -162,7 +166,7 @@ impl RpcDriver {
         })?;
         let (piped, pipes) = Piped::spawn(command, &self.agent, &self.context)?;
         let host = piped.prepare(self.program.connect(pipes, &launch)).await?;
-        Ok(Process { piped, host, calls, model: asked_model.map(str::to_owned), run: None, _port: port })
+        Ok(Process { piped, host, calls, model: asked_model.map(str::to_owned), run: None, blank: None, _port: port })
     }
 
     /// Returns a process that uses `model`, with its conversation at the position that the last `seek` chose.
@@ -175,9 +179,11 @@ impl RpcDriver {
             Some(process) => process,
             None => self.launch(model).await?,
         };
-        let cursor = match (process.run.take(), self.resume.take()) {
-            (Some(run), Some(resume)) if run == resume.run => resume.cursor,
-            (_, resume) => {
+        let blank = process.blank.take().and_then(BlankConversation::into_cursor_if_current);
+        let cursor = match (process.run.take(), self.resume.take(), blank) {
+            (Some(run), Some(resume), _) if run == resume.run => resume.cursor,
+            (_, None, Some(blank)) => blank,
+            (_, resume, _) => {
                 let opening = process.host.open(resume.map(|resume| (resume.cursor, resume.is_last)));
                 let opened = process.piped.prepare(opening).await;
                 self.open_failed = opened.is_err();
@@ -233,7 +239,7 @@ impl Driver for RpcDriver {
         };
         let (prompt, (mut process, mut cursor)) = prepared?;
         head::forget().map_err(unwritable)?;
-        let ran = turn::run(self, &mut process, &mut cursor, prompt, input, reply).await;
+        let ran = turn::run(self, &mut process, &mut cursor, prompt, input, reply, turn::GRACE).await;
         let run = uuid::Uuid::new_v4().simple().to_string();
         if ran.is_exact {
             head::set(&run);
@@ -259,13 +265,23 @@ impl Driver for RpcDriver {
         Some(Mark::of(&mark))
     }
 
+    /// Agents put off much of their start-up until their first conversation and its first turn. So a new process gets
+    /// an empty turn, which the runner answers itself, in a conversation that is then left for a new one.
     async fn warm(&mut self, settings: &Settings) -> Result<(), Failure> {
-        if self.process.is_none() {
-            // Agents delay much of their start-up until the first conversation is opened.
-            let mut process = self.launch(settings.model.as_deref()).await?;
-            process.piped.prepare(process.host.open(None)).await?;
-            self.process = Some(process);
+        if self.process.is_some() {
+            return Ok(());
         }
+        let mut process = self.launch(settings.model.as_deref()).await?;
+        let mut cursor = process.piped.prepare(process.host.open(None)).await?;
+        if self.resume.is_none() {
+            if !turn::warm_up(self, &mut process, &mut cursor).await {
+                return Err(self.context.screen.failure("The agent failed in its warm-up turn."));
+            }
+            let opened = process.piped.prepare(process.host.open(None)).await?;
+            // The runner cannot tell when the date changes in a time zone of the profile's.
+            process.blank = BlankConversation::new(opened).filter(|_| !self.agent.env.contains_key("TZ"));
+        }
+        self.process = Some(process);
         Ok(())
     }
 

@@ -13,7 +13,9 @@ use crate::run::{End, RunInput};
 
 /// After a halt, the agent gets this long to make its next model call, which ends its turn cleanly. Then it is
 /// cancelled.
-const GRACE: Duration = Duration::from_millis(100);
+pub const GRACE: Duration = Duration::from_millis(100);
+/// The same in the warm-up turn, which is halted from its start.
+const WARM_UP_GRACE: Duration = Duration::from_secs(60);
 
 pub struct FinishedRun {
     pub end: End,
@@ -24,6 +26,13 @@ pub struct FinishedRun {
     pub last_exchange: Option<LastExchange>,
 }
 
+/// Runs a turn that has no input and that the model never sees. Returns whether the process can take another.
+pub async fn warm_up(driver: &RpcDriver, process: &mut Process, cursor: &mut TranscriptCursor) -> bool {
+    let mut reply = ReplyWriter::unseen();
+    reply.halt().cancel();
+    run(driver, process, cursor, Prompt::empty(), &RunInput::default(), &mut reply, WARM_UP_GRACE).await.is_usable
+}
+
 pub async fn run(
     driver: &RpcDriver,
     process: &mut Process,
@@ -31,6 +40,7 @@ pub async fn run(
     prompt: Prompt,
     input: &RunInput,
     reply: &mut ReplyWriter,
+    grace: Duration,
 ) -> FinishedRun {
     let Process { piped, host, calls, .. } = process;
     while calls.try_recv().is_ok() {}
@@ -56,7 +66,7 @@ pub async fn run(
                         kind => _ = auxiliary_calls.spawn(driver.client.clone().auxiliary_call(call, kind)),
                     }
                 }
-                () = async { halt.cancelled().await; tokio::time::sleep(GRACE).await }, if must_cancel => cancel.cancel(),
+                () = async { halt.cancelled().await; tokio::time::sleep(grace).await }, if must_cancel => cancel.cancel(),
                 else => std::future::pending().await,
             }
         }
