@@ -1,6 +1,5 @@
 //! The files that clients upload ahead of the requests that use them. They belong to a key, and to no session.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +21,8 @@ const MAX_FILES_PER_KEY: i64 = 10_000;
 const MAX_BYTES_PER_KEY: i64 = 16 << 30;
 /// Each upload holds up to 10 MiB of memory.
 const MAX_UPLOADS_PER_KEY: usize = 8;
+/// An upload that is older than this has lost its replica.
+const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 pub type Content = BoxStream<'static, Result<Bytes, Failure>>;
 
@@ -45,13 +46,13 @@ pub struct FileUpload {
 }
 
 impl Files {
-    pub fn open(store: Store, data_dir: &Path) -> anyhow::Result<Self> {
-        Ok(Self {
+    pub fn new(store: Store) -> Self {
+        Self {
+            blobs: store.storage().files.clone(),
             store,
-            blobs: Blobs::in_directory(&data_dir.join("files"))?,
             uploads: Capacity::new(2 * MAX_UPLOADS_PER_KEY),
             has_new_expiry: Arc::default(),
-        })
+        }
     }
 
     pub async fn begin_upload(&self, key: &KeyId) -> Result<FileUpload, Failure> {
@@ -90,10 +91,22 @@ impl Files {
         self.store.forget_file(id).await
     }
 
-    /// Removes what a crash has left of uploads and deletions. None may be under way.
+    /// Removes what a crash has left of uploads and deletions. This gateway may have none under way.
     pub async fn recover(&self) -> Result<(), Failure> {
+        if self.store.shares_storage() {
+            return self.remove_abandoned().await;
+        }
         self.blobs.remove_unfinished();
-        for (id, key) in self.store.unfinished_files().await? {
+        self.remove_unfinished(i64::MAX).await
+    }
+
+    /// The same for only what is too old to be under way anywhere.
+    pub async fn remove_abandoned(&self) -> Result<(), Failure> {
+        self.remove_unfinished(now() - millis(ABANDONED_AFTER)).await
+    }
+
+    async fn remove_unfinished(&self, created_before: i64) -> Result<(), Failure> {
+        for (id, key) in self.store.unfinished_files(created_before).await? {
             self.delete(&key, &id).await?;
         }
         Ok(())

@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::Context;
 use secrecy::SecretString;
 
-const FILE: &str = "admin.key";
+pub const ADMIN_KEY_FILE: &str = "admin.key";
 
 /// The admin key from `MOORAGE_API_KEY` or the data directory, if there is one.
 pub fn read_admin_key(data_dir: &Path) -> anyhow::Result<Option<SecretString>> {
-    let path = data_dir.join(FILE);
+    let path = data_dir.join(ADMIN_KEY_FILE);
     let (text, source) = match std::env::var("MOORAGE_API_KEY").ok().filter(|key| !key.trim().is_empty()) {
         Some(key) => (key, "MOORAGE_API_KEY".to_owned()),
         None => match std::fs::read_to_string(&path) {
@@ -29,7 +29,7 @@ pub fn admin_key(data_dir: &Path) -> anyhow::Result<SecretString> {
     if let Some(key) = read_admin_key(data_dir)? {
         return Ok(key);
     }
-    new_secret(data_dir, FILE)
+    new_secret(data_dir, ADMIN_KEY_FILE)
 }
 
 /// The secret in a file of the data directory, made now if there is none.

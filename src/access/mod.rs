@@ -8,14 +8,14 @@ mod quota;
 mod signer;
 mod tickets;
 
-pub use admin::{admin_key, kept_secret, read_admin_key};
+pub use admin::{ADMIN_KEY_FILE, admin_key, kept_secret, read_admin_key};
 pub use caller::Caller;
 pub use change::KeyChange;
 pub use keys::Keys;
-pub use signer::{Grant, Signer};
+pub use signer::{Grant, LINK_KEY_FILE, Signer};
 pub use tickets::{TICKET_LIFE, Tickets};
 
 /// A new secret: 244 random bits, with a prefix that secret scanners can look for.
-fn secret() -> String {
+pub fn secret() -> String {
     format!("moor-{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple())
 }

@@ -9,7 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::id::SessionId;
 use crate::store::now;
 
-const FILE: &str = "link.key";
+pub const LINK_KEY_FILE: &str = "link.key";
 
 /// What a link opens.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub struct Signer([u8; 32]);
 impl Signer {
     /// A new admin key ends all links. It is not the only secret, or a link would let anyone test guesses at it.
     pub fn open(data_dir: &Path, admin_key: &SecretString) -> anyhow::Result<Self> {
-        let own = super::kept_secret(data_dir, FILE)?;
+        let own = super::kept_secret(data_dir, LINK_KEY_FILE)?;
         let secrets = format!("{}\n{}", own.expose_secret().trim(), admin_key.expose_secret());
         Ok(Self(blake3::derive_key("moorage signed links", secrets.as_bytes())))
     }

@@ -19,6 +19,7 @@ use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use super::{DISCARD, Incomplete, Part, Reader, Rollback, Summary};
+use crate::blob::Storage;
 use crate::checkpoint::{Checkpoints, LeftOut};
 use crate::config::{Config, Environment};
 use crate::id::SessionId;
@@ -27,7 +28,6 @@ use crate::store::{DATABASE_FILE, Store};
 
 /// In the data directory until a restore is whole.
 const MARKER: &str = "restoring";
-const BLOB_DIRECTORIES: [&str; 3] = ["values", "checkpoints", "files"];
 
 /// Refuses a data directory whose restore was killed.
 pub fn check_not_restoring(data_dir: &Path) -> anyhow::Result<()> {
@@ -65,7 +65,7 @@ pub async fn restore(
 fn is_data(name: &str) -> bool {
     name.starts_with(DATABASE_FILE)
         || is_key_file(name)
-        || BLOB_DIRECTORIES.contains(&name)
+        || Storage::DIRECTORIES.contains(&name)
         || ["sessions", "sandboxes", sandbox::IDENTITY_FILE].contains(&name)
 }
 
@@ -142,7 +142,7 @@ impl Restore<'_> {
     }
 
     async fn write_file(&self, name: &str, reader: &mut Reader<impl AsyncRead + Unpin>) -> anyhow::Result<()> {
-        let is_blob = name.split_once('/').is_some_and(|(top, _)| BLOB_DIRECTORIES.contains(&top));
+        let is_blob = name.split_once('/').is_some_and(|(top, _)| Storage::DIRECTORIES.contains(&top));
         let is_plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_plain && (is_blob || is_key_file(name) || name == DATABASE_FILE), "a backup cannot have {name:?}");
         let path = self.data_dir.join(name);
@@ -162,9 +162,7 @@ impl Restore<'_> {
     fn spec(&mut self, id: &SessionId) -> anyhow::Result<Spec> {
         self.sessions.insert(id.clone());
         let shell = self.config.profiles.get(Environment::PROFILE).context("there is no profile `shell`")?;
-        let mut spec = Spec::helper(id, shell);
-        spec.limits.disk = Some(1 << 60);
-        Ok(spec)
+        Ok(Spec::helper(id, shell).without_disk_limit())
     }
 
     async fn unpack_session(
@@ -205,7 +203,7 @@ impl Restore<'_> {
                 summary.incomplete.push(unreadable);
             }
         }
-        let checkpoints = Checkpoints::open(store.clone(), self.data_dir)?;
+        let checkpoints = Checkpoints::new(store.clone());
         for rollback in &summary.rollbacks {
             let id = &rollback.session;
             let Err(error) = self.roll_back(backend, store, &checkpoints, rollback).await else { continue };

@@ -1,18 +1,45 @@
 //! Deleting the objects that no session has any more, and rewriting the packs that held them.
 
-use futures::TryStreamExt;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
 use moorage_protocol::failure::Failure;
 
 use super::Checkpoints;
-use crate::store::from_blob;
+use crate::store::{from_blob, millis, now};
+
+/// An ingest or a pack that is older than this has lost its replica. It is well above their time limits, since the
+/// replicas' clocks may differ.
+const ABANDONED_AFTER: Duration = Duration::from_hours(2);
+
+/// A name for an ingest or a pack, which tells its age.
+pub fn new_name() -> String {
+    format!("{}t{}", now(), uuid::Uuid::new_v4().simple())
+}
+
+/// A pack's name has its key's id before that. Names from before there were replicas have no time.
+fn began_at(name: &str) -> i64 {
+    let time = name.rsplit('/').next().and_then(|name| name.split_once('t'));
+    time.and_then(|(time, _)| time.parse().ok()).unwrap_or(0)
+}
 
 impl Checkpoints {
-    /// Lists what a crash has left of unfinished checkpoints as garbage. None may be under way.
+    /// Lists what a crash has left of unfinished checkpoints as garbage. This gateway may have none under way.
     pub async fn recover(&self) -> Result<(), Failure> {
+        if self.store.shares_storage() {
+            return self.remove_abandoned().await;
+        }
         if self.store.has_unfinished_packs().await? {
             self.packs.remove_unfinished();
         }
         self.store.recover_objects().await
+    }
+
+    /// The same for only what is too old to be under way anywhere.
+    pub async fn remove_abandoned(&self) -> Result<(), Failure> {
+        let mut names = self.store.unfinished_writes().await?;
+        names.retain(|name| began_at(name) < now() - millis(ABANDONED_AFTER));
+        if names.is_empty() { Ok(()) } else { self.store.abandon_writes(&names).await }
     }
 
     /// Says that a session has been deleted, or that an ingest may have stored something for nothing.
@@ -48,9 +75,13 @@ impl Checkpoints {
         while let Some((name, contents)) = self.store.pack_with_gaps().await? {
             if !contents.is_empty() {
                 let key = name.split('/').next().unwrap_or_default();
-                let mut pack = self.begin_pack(format!("{key}/{}", uuid::Uuid::new_v4().simple())).await?;
+                let mut pack = self.begin_pack(format!("{key}/{}", new_name())).await?;
+                let mut small = self.read_many(contents.iter().map(|(_, content)| content.clone()).collect()).boxed();
                 for (_, content) in &contents {
-                    let mut chunks = self.read(content).await.map_err(from_blob)?;
+                    let mut chunks = match small.next().await.flatten() {
+                        Some(bytes) => futures::stream::iter([Ok(bytes)]).boxed(),
+                        None => self.read(content).await.map_err(from_blob)?,
+                    };
                     while let Some(chunk) = chunks.try_next().await? {
                         pack.write(chunk).await?;
                     }

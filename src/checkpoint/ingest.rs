@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use moorage_link::RunnerClient;
 use moorage_protocol::checkpoint::{
-    Checkpoint, Entry, Frame, Item, Kind, MAX_BYTES, MAX_ENTRIES, MAX_SKIPPED, ObjectId, Snapshot, decode_directory,
+    Checkpoint, Entry, Frame, Item, Kind, MAX_BYTES, MAX_ENTRIES, MAX_SAVED_BYTES, MAX_SKIPPED, ObjectId, SaveRequest, Snapshot, decode_directory,
     encode_directory,
 };
 use moorage_protocol::failure::{Code, Failure};
@@ -16,7 +16,8 @@ use super::pack::PackWriter;
 use crate::id::SessionId;
 use crate::store::NewDirectory;
 
-const TIME_LIMIT: Duration = Duration::from_mins(10);
+const CHECKPOINT_TIME_LIMIT: Duration = Duration::from_mins(10);
+const SAVE_TIME_LIMIT: Duration = Duration::from_mins(30);
 /// How often a checkpoint is fetched if objects that it shares with another session are deleted meanwhile.
 const ATTEMPTS: usize = 3;
 /// The most ids in one request or one lookup.
@@ -24,7 +25,15 @@ const BATCH: usize = 20_000;
 /// The most bytes of all new directories together, which are held in memory.
 const MAX_DIRECTORY_BYTES: usize = 128 << 20;
 
+/// What is fetched, and whose it becomes.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Checkpoint { session: &'a SessionId, with_workspace: bool, last: Option<Checkpoint> },
+    Save(&'a SessionId, &'a SaveRequest),
+}
+
 struct Ingest<'a> {
+    purpose: Purpose<'a>,
     objects: &'a Objects,
     link: &'a RunnerClient,
     name: String,
@@ -57,20 +66,26 @@ impl Objects {
         session: &SessionId,
         with_workspace: bool,
     ) -> Result<Snapshot, Failure> {
+        self.ingest(link, Purpose::Checkpoint { session, with_workspace, last }).await
+    }
+
+    pub(super) async fn ingest(&self, link: &RunnerClient, purpose: Purpose<'_>) -> Result<Snapshot, Failure> {
+        let limit = if purpose.is_save() { SAVE_TIME_LIMIT } else { CHECKPOINT_TIME_LIMIT };
         let mut attempt = 1;
         loop {
             let mut ingest = Ingest {
+                purpose,
                 objects: self,
                 link,
-                name: uuid::Uuid::new_v4().simple().to_string(),
+                name: super::garbage::new_name(),
                 directories: HashMap::new(),
                 replaced: HashMap::new(),
                 added: Vec::new(),
                 is_begun: false,
                 skipped: Vec::new(),
             };
-            let taken = tokio::time::timeout(TIME_LIMIT, ingest.run(last, session, with_workspace)).await;
-            let taken = taken.unwrap_or_else(|_| Err(failed("it took over ten minutes")));
+            let taken = tokio::time::timeout(limit, ingest.run()).await;
+            let taken = taken.unwrap_or_else(|_| Err(failed(&format!("it took over {} minutes", limit.as_secs() / 60))));
             if ingest.is_begun {
                 let has_waste = taken.is_err() || !ingest.replaced.is_empty();
                 self.all.store.end_ingest(&ingest.name, &self.key, if has_waste { &ingest.added } else { &[] }).await?;
@@ -101,16 +116,20 @@ fn roots(checkpoint: Checkpoint) -> Vec<ObjectId> {
     [checkpoint.workspace, checkpoint.home].into_iter().filter(|id| *id != ObjectId::empty_directory()).collect()
 }
 
+impl Purpose<'_> {
+    fn is_save(self) -> bool {
+        matches!(self, Self::Save(..))
+    }
+}
+
 impl Ingest<'_> {
-    async fn run(
-        &mut self,
-        last: Option<Checkpoint>,
-        session: &SessionId,
-        with_workspace: bool,
-    ) -> Result<Snapshot, Failure> {
-        let mut snapshot = self.link.snapshot(with_workspace).await?;
+    async fn run(&mut self) -> Result<Snapshot, Failure> {
+        let (mut snapshot, last) = match self.purpose {
+            Purpose::Checkpoint { with_workspace, last, .. } => (self.link.snapshot(with_workspace).await?, last),
+            Purpose::Save(_, request) => (self.link.save(request).await?, None),
+        };
         if last != Some(snapshot.checkpoint) {
-            Box::pin(self.store(&mut snapshot.checkpoint, session)).await?;
+            Box::pin(self.store(&mut snapshot.checkpoint)).await?;
         }
         snapshot.skipped.truncate(2 * MAX_SKIPPED + 2);
         snapshot.skipped.iter_mut().for_each(|line| line.truncate(line.floor_char_boundary(1500)));
@@ -119,7 +138,7 @@ impl Ingest<'_> {
     }
 
     /// Stores the objects that the key lacks. If files have changed meanwhile, so does `checkpoint`.
-    async fn store(&mut self, checkpoint: &mut Checkpoint, session: &SessionId) -> Result<(), Failure> {
+    async fn store(&mut self, checkpoint: &mut Checkpoint) -> Result<(), Failure> {
         let contents = self.fetch_directories(roots(*checkpoint)).await?;
         if !self.directories.is_empty() {
             self.objects.all.store.begin_ingest(&self.name).await?;
@@ -132,7 +151,16 @@ impl Ingest<'_> {
             *root = self.finish_directory(*root, 0, &mut final_ids, &mut new)?;
         }
         self.added.extend(new.iter().map(|directory| directory.id));
-        self.objects.all.store.add_checkpoint(&self.objects.key, session, &new, &roots(*checkpoint)).await
+        let (store, key, roots) = (&self.objects.all.store, &self.objects.key, roots(*checkpoint));
+        match self.purpose {
+            Purpose::Checkpoint { session, .. } => store.add_checkpoint(key, session, &new, &roots).await?,
+            Purpose::Save(..) if roots.is_empty() => {}
+            Purpose::Save(id, _) => {
+                store.add_checkpoint(key, id, &new, &[]).await?;
+                store.add_saved_roots(id, key, &roots).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>, Failure> {
@@ -152,7 +180,7 @@ impl Ingest<'_> {
         while !level.is_empty() {
             let missing = self.missing(&std::mem::take(&mut level)).await?;
             for batch in missing.chunks(BATCH) {
-                let mut frames = self.link.objects(batch).await?;
+                let mut frames = self.link.objects(batch, self.purpose.is_save()).await?;
                 for &id in batch {
                     let mut encoded = Vec::new();
                     while let Some(Frame::Data(data)) = Frame::parse(&frames.try_next().await?.unwrap_or_default()) {
@@ -180,9 +208,9 @@ impl Ingest<'_> {
 
     async fn fetch_contents(&mut self, ids: &[ObjectId]) -> Result<(), Failure> {
         let mut open_pack = None;
-        let mut bytes = 0;
+        let (mut bytes, max_bytes) = (0, 2 * if self.purpose.is_save() { MAX_SAVED_BYTES } else { MAX_BYTES });
         for batch in ids.chunks(BATCH) {
-            let mut frames = self.link.objects(batch).await?;
+            let mut frames = self.link.objects(batch, self.purpose.is_save()).await?;
             for &id in batch {
                 let mut pack = match open_pack.take() {
                     Some(pack) => pack,
@@ -197,7 +225,7 @@ impl Ingest<'_> {
                     let frame = frames.try_next().await?.unwrap_or_default();
                     bytes += frame.len() as u64;
                     match Frame::parse(&frame) {
-                        _ if bytes > 2 * MAX_BYTES => return Err(failed("its files are too large")),
+                        _ if bytes > max_bytes => return Err(failed("its files are too large")),
                         Some(Frame::Data(data)) => pack.write(frame.slice_ref(data)).await?,
                         Some(Frame::End) => break Some(pack.end_content()),
                         Some(Frame::Gone) => break None,

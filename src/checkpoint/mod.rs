@@ -12,9 +12,9 @@ mod pack;
 mod patch;
 mod renames;
 mod restore;
+mod saved;
 mod summary;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -24,6 +24,7 @@ pub use merge::{Conflict, Merge};
 use moorage_protocol::checkpoint::{Entry, Item, Kind, ObjectId, decode_directory};
 use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::files::{FileEntry, FileKind};
+pub use saved::Save;
 pub use summary::{ChangedFile, FileStatus};
 use tokio::sync::{Mutex, Notify};
 
@@ -49,13 +50,8 @@ pub struct Objects {
 }
 
 impl Checkpoints {
-    pub fn open(store: Store, data_dir: &Path) -> anyhow::Result<Self> {
-        Ok(Self {
-            store,
-            packs: Blobs::in_directory(&data_dir.join("checkpoints"))?,
-            has_garbage: Arc::default(),
-            collection: Arc::default(),
-        })
+    pub fn new(store: Store) -> Self {
+        Self { packs: store.storage().packs.clone(), store, has_garbage: Arc::default(), collection: Arc::default() }
     }
 
     pub fn of(&self, key: &KeyId) -> Objects {

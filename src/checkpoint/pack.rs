@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use moorage_protocol::checkpoint::ObjectId;
 use moorage_protocol::failure::{Code, Failure};
 
@@ -12,6 +12,10 @@ use crate::store::{StoredContent, from_blob};
 
 /// A pack ends with the content that takes it past this size. That bounds the cost of rewriting one.
 const PACK_BYTES: u64 = 16 << 20;
+/// The most bytes that are read from a pack at once, and the most unwanted bytes between two contents among them.
+const RUN_BYTES: u64 = 4 << 20;
+const GAP_BYTES: u64 = 256 << 10;
+const RUNS_AT_ONCE: usize = 6;
 /// Git takes a file for binary if there is a NUL among this many first bytes.
 const SNIFFED_BYTES: u64 = 8000;
 
@@ -58,6 +62,40 @@ impl Checkpoints {
         let bytes = self.packs.read(&content.pack, content.position..content.position + content.size).await?;
         Ok(bytes.map_err(from_blob).boxed())
     }
+
+    /// Reads contents that are sorted by pack and position, with one request for all that lie close together. It gives
+    /// `None` for one that must be read by itself, because it is large or its pack has been rewritten.
+    pub(super) fn read_many(&self, contents: Vec<StoredContent>) -> impl Stream<Item = Option<Bytes>> + Send + use<> {
+        let mut runs: Vec<Vec<StoredContent>> = Vec::new();
+        for content in contents {
+            let fits = |run: &&mut Vec<StoredContent>| {
+                run.first().zip(run.last()).is_some_and(|(first, last)| {
+                    first.pack == content.pack
+                        && first.size <= RUN_BYTES
+                        && content.position <= last.position + last.size + GAP_BYTES
+                        && content.position + content.size <= first.position + RUN_BYTES
+                })
+            };
+            match runs.last_mut().filter(fits) {
+                Some(run) => run.push(content),
+                None => runs.push(vec![content]),
+            }
+        }
+        let packs = self.packs.clone();
+        let reads = futures::stream::iter(runs).map(move |run| read_run(packs.clone(), run));
+        reads.buffered(RUNS_AT_ONCE).flat_map(futures::stream::iter)
+    }
+}
+
+async fn read_run(packs: blob::Blobs, run: Vec<StoredContent>) -> Vec<Option<Bytes>> {
+    let Some(first) = run.first() else { return Vec::new() };
+    let (start, end) = (first.position, run.iter().map(|it| it.position + it.size).max().unwrap_or_default());
+    let mut bytes = None;
+    if end - start <= RUN_BYTES {
+        bytes = packs.get_range(&first.pack, start..end).await.ok().filter(|bytes| bytes.len() as u64 == end - start);
+    }
+    let range = |it: &StoredContent| (it.position - start) as usize..(it.position + it.size - start) as usize;
+    run.iter().map(|content| Some(bytes.as_ref()?.slice(range(content)))).collect()
 }
 
 impl PackWriter {

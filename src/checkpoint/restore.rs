@@ -10,10 +10,13 @@ use moorage_protocol::checkpoint::{CHUNK_BYTES, Checkpoint, Frame, Item, Kind, O
 use moorage_protocol::failure::Failure;
 use moorage_protocol::files::Tree;
 
-use super::{Difference, LeftOut, Objects};
+use super::{Difference, LeftOut, Objects, deleted};
+use crate::store::StoredContent;
 
 /// What the owner needs of a directory in order to change what is in it.
 const OPEN: u16 = 0o700;
+/// The most ids in one lookup.
+const BATCH: usize = 5000;
 
 impl Objects {
     /// Brings files that are at `current` to `target`.
@@ -48,6 +51,33 @@ impl Objects {
         Ok(link.change_files(tree, Body::from_stream(self.clone().frames(differences, contents))).await?)
     }
 
+    /// The files and links to write, with their places if they are stored. They are in the order of those places, after
+    /// the ones that are not.
+    async fn in_reading_order<'a>(
+        &self,
+        differences: &'a [Difference],
+        unstored: &HashMap<ObjectId, Bytes>,
+    ) -> Result<Vec<(&'a [u8], Item, Option<StoredContent>)>, Failure> {
+        let files: Vec<_> = differences.iter().filter_map(|it| Some((&it.path[..], it.files().1?))).collect();
+        let mut placed = Vec::with_capacity(files.len());
+        for batch in files.chunks(BATCH) {
+            let ids: Vec<_> = batch.iter().map(|(_, item)| item.id).collect();
+            let places = self.all.store.contents(&self.key, &ids).await?;
+            for &(path, item) in batch {
+                let place = match unstored.contains_key(&item.id) {
+                    true => None,
+                    false => Some(places.get(&item.id).cloned().ok_or_else(deleted)?),
+                };
+                placed.push((path, item, place));
+            }
+        }
+        fn order(place: &Option<StoredContent>) -> Option<(&str, u64)> {
+            place.as_ref().map(|it| (it.pack.as_str(), it.position))
+        }
+        placed.sort_by(|a, b| order(&a.2).cmp(&order(&b.2)));
+        Ok(placed)
+    }
+
     fn frames(
         self,
         differences: Vec<Difference>,
@@ -68,18 +98,21 @@ impl Objects {
                 }
             }
             for Difference { path, new, .. } in &differences {
-                let Some(item) = new else { continue };
-                push(&mut out, match item.kind {
-                    Kind::Directory => Frame::Directory(item.mode | OPEN, path),
-                    Kind::File => Frame::File(item.mode, path),
-                    Kind::Symlink => Frame::Symlink(path),
-                    Kind::LeftOut => continue,
-                });
-                if item.kind == Kind::Directory {
-                    continue;
+                if let Some(item) = new.filter(|item| item.kind == Kind::Directory) {
+                    push(&mut out, Frame::Directory(item.mode | OPEN, path));
                 }
-                let mut chunks = match contents.get(&item.id) {
-                    Some(content) => futures::stream::iter([Ok(content.clone())]).boxed(),
+            }
+            let files = self.in_reading_order(&differences, &contents).await?;
+            let places = files.iter().filter_map(|file| file.2.clone()).collect();
+            let mut small = self.all.read_many(places).boxed();
+            for (path, item, _) in files {
+                push(&mut out, if item.kind == Kind::File { Frame::File(item.mode, path) } else { Frame::Symlink(path) });
+                let at_hand = match contents.get(&item.id) {
+                    Some(content) => Some(content.clone()),
+                    None => small.next().await.flatten(),
+                };
+                let mut chunks = match at_hand {
+                    Some(content) => futures::stream::iter([Ok(content)]).boxed(),
                     None => self.read(item.id).await?.1,
                 };
                 while let Some(chunk) = chunks.try_next().await? {

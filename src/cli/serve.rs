@@ -53,6 +53,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
 
     telemetry::start();
     let store = Store::open_configured(&config, &data_dir).await?;
+    Box::pin(crate::storage::attach(&store, &data_dir)).await?;
     let state = open(config, &data_dir, store.clone(), address).await?;
     let closing = state.closing.clone();
     let server = tokio::spawn(api::serve(listener, api::router(state.clone()), closing.clone()));

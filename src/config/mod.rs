@@ -23,6 +23,7 @@ mod secret;
 mod sessions;
 mod settings;
 mod shared;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -48,6 +49,7 @@ pub use sandbox::{Backend, Image, Limits, Mount, Sandbox};
 pub use secret::Secret;
 pub use sessions::Sessions;
 pub use shared::SharedConfig;
+pub use storage::Bucket;
 pub use webhooks::Webhooks;
 
 /// The gateway's settings, checked, with the built-in profiles and providers filled in.
@@ -62,6 +64,8 @@ pub struct Config {
     /// Without it, the database is a SQLite file in the data directory.
     pub database: Option<Database>,
     pub secrets: BTreeMap<String, Arc<Secret>>,
+    /// `None` keeps all files in the data directory.
+    pub storage: Option<Bucket>,
     pub sandbox: Sandbox,
     pub sessions: Sessions,
     pub webhooks: Webhooks,

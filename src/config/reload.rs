@@ -11,6 +11,7 @@ impl Config {
             ("listen", keep(&mut self.listen, &running.listen)),
             ("cors_origins", keep(&mut self.cors_origins, &running.cors_origins)),
             ("database", keep(&mut self.database, &running.database)),
+            ("storage", keep(&mut self.storage, &running.storage)),
             ("sandbox.backend", keep(backend, &running.sandbox.backend)),
             ("sandbox.socket", keep(socket, &running.sandbox.socket)),
             ("sandbox.base_image", keep(base_image, &running.sandbox.base_image)),

@@ -93,6 +93,13 @@ pub const SETTINGS: &[Setting] = &[
     value("sandbox.kubernetes.allow_open_network", FLAG, "false", Plain),
     value("sandbox.kubernetes.gateway_address", "an IP address in quotes", r#""10.0.0.5""#, Plain),
 
+    value("storage", URL, r#""s3://my-bucket/moorage""#, Url),
+    table("s3", r#"region = "eu-west-1""#),
+    value("s3.endpoint", URL, r#""https://s3.example.com""#, Url),
+    value("s3.region", NAME, r#""eu-west-1""#, Plain),
+    value("s3.access_key_id", TEXT, r#""${MY_KEY_ID}""#, Secret),
+    value("s3.secret_access_key", TEXT, r#""${MY_SECRET_KEY}""#, Secret),
+
     table("webhooks", r#"network = ["hooks.example.com"]"#),
     value("webhooks.network", NETWORK, r#"["hooks.example.com"]"#, Plain),
 

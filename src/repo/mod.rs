@@ -5,6 +5,7 @@
 
 mod forge;
 mod git;
+mod local_uploads;
 mod uploads;
 
 pub use forge::{Forge, PullRequest, PullRequestText};

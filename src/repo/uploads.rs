@@ -1,94 +1,91 @@
 //! Local checkouts that have been uploaded for a session that is about to be made.
 //!
-//! Each is a file with no name, so nothing is left of it once it has been used, has expired, or the gateway has ended.
+//! With a bucket they are objects, since another replica may make the session.
 
-use std::collections::HashMap;
-use std::io;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use moorage_protocol::failure::{Code, Failure};
-use parking_lot::Mutex;
-use tokio::fs::File;
-use tokio::io::{AsyncSeekExt, AsyncWriteExt};
-use tokio_util::io::ReaderStream;
 
+use super::local_uploads::{LIFETIME, LocalUploads, MAX_PER_KEY, new_id, too_many, unknown};
+use crate::blob::{self, Blobs, Storage};
 use crate::id::KeyId;
+use crate::store::{from_blob, millis, now};
 
-const LIFETIME: Duration = Duration::from_mins(10);
-const MAX_PER_KEY: usize = 4;
-/// An upload stops before it leaves less room than this for the database.
-const RESERVED_BYTES: u64 = 256 << 20;
+/// A bucket never runs out of room, so the limit is that of a session's files.
+const MAX_BYTES: u64 = moorage_protocol::checkpoint::MAX_BYTES;
+/// How long one that has expired is kept, for a session that has begun to read it.
+const READING_TIME: Duration = Duration::from_mins(30);
 
-/// Its owner, and its file once that is whole.
-type Upload = (KeyId, Option<File>);
-
-#[derive(Clone, Default)]
-pub struct Uploads(Arc<Mutex<HashMap<String, Upload>>>);
-
-/// Removes an upload when it is dropped.
-struct Entry(Uploads, String);
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
-    }
+#[derive(Clone)]
+pub enum Uploads {
+    Local(LocalUploads),
+    InBucket(Blobs),
 }
 
 impl Uploads {
-    /// Keeps a tar archive, and returns its id.
-    pub async fn add(&self, owner: &KeyId, directory: &Path, archive: Body) -> Result<String, Failure> {
-        let id = format!("checkout_{}", uuid::Uuid::new_v4().simple());
-        {
-            let mut all = self.0.lock();
-            if all.values().filter(|(key, _)| key == owner).count() >= MAX_PER_KEY {
-                return Err(Failure::new(
-                    Code::RateLimitExceeded,
-                    format!("A key may have {MAX_PER_KEY} checkouts that no session has used yet."),
-                ));
-            }
-            all.insert(id.clone(), (owner.clone(), None));
+    pub fn new(storage: &Storage) -> Self {
+        match storage.bucket() {
+            Some(bucket) => Self::InBucket(bucket.below("checkouts")),
+            None => Self::Local(LocalUploads::default()),
         }
-        let entry = Entry(self.clone(), id.clone());
-        let file = save(directory, archive).await.map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull => {
-                Failure::new(Code::StorageFull, "The gateway's disk has no room for this checkout.")
+    }
+
+    /// Keeps a tar archive, and returns its id.
+    pub async fn add(&self, owner: &KeyId, data_dir: &Path, archive: Body) -> Result<String, Failure> {
+        let blobs = match self {
+            Self::Local(local) => return local.add(owner, data_dir, archive).await,
+            Self::InBucket(blobs) => blobs,
+        };
+        let waiting = blobs.list(owner.as_str()).await.map_err(from_blob)?;
+        if waiting.iter().filter(|(_, written_at)| !is_older(*written_at, LIFETIME)).count() >= MAX_PER_KEY {
+            return Err(too_many());
+        }
+        let id = new_id();
+        let mut writer = blobs.writer(&format!("{owner}/{id}"));
+        let (mut chunks, mut size) = (archive.into_data_stream(), 0);
+        while let Some(chunk) = chunks.try_next().await.map_err(Failure::internal)? {
+            size += chunk.len() as u64;
+            if size > MAX_BYTES {
+                return Err(Failure::new(Code::RequestTooLarge, "A checkout may have 8 GiB at most."));
             }
-            _ => Failure::internal(error),
-        })?;
-        self.0.lock().insert(id.clone(), (owner.clone(), Some(file)));
-        tokio::spawn(async move {
-            tokio::time::sleep(LIFETIME).await;
-            drop(entry);
-        });
+            writer.put(chunk).await.map_err(from_blob)?;
+        }
+        writer.finish().await.map_err(from_blob)?;
         Ok(id)
     }
 
-    pub fn take(&self, owner: &KeyId, id: &str) -> Result<Body, Failure> {
-        let mut all = self.0.lock();
-        let file = all.get_mut(id).filter(|(key, _)| key == owner).and_then(|(_, file)| file.take());
-        let file = file.ok_or_else(|| {
-            Failure::invalid("repos", "There is no such checkout. Each can be used once, within ten minutes.")
-        })?;
-        all.remove(id);
-        Ok(Body::from_stream(ReaderStream::with_capacity(file, 256 << 10)))
+    pub async fn take(&self, owner: &KeyId, id: &str) -> Result<Body, Failure> {
+        let blobs = match self {
+            Self::Local(local) => return local.take(owner, id),
+            Self::InBucket(blobs) => blobs.clone(),
+        };
+        if id.len() > 64 || !id.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            return Err(unknown());
+        }
+        let key = format!("{owner}/{id}");
+        let chunks = match blobs.open(&key).await {
+            Ok((written_at, chunks)) if !is_older(written_at, LIFETIME) => chunks,
+            Ok(_) | Err(blob::Error::NotFound { .. }) => return Err(unknown()),
+            Err(error) => return Err(from_blob(error)),
+        };
+        let removal = futures::stream::once(async move { blobs.delete(&key).await.map(|()| bytes::Bytes::new()) });
+        Ok(Body::from_stream(chunks.chain(removal).map_err(from_blob)))
+    }
+
+    pub async fn remove_expired(&self) -> Result<(), Failure> {
+        let Self::InBucket(blobs) = self else { return Ok(()) };
+        for (key, written_at) in blobs.list("").await.map_err(from_blob)? {
+            if is_older(written_at, LIFETIME + READING_TIME) {
+                blobs.delete(&key).await.map_err(from_blob)?;
+            }
+        }
+        Ok(())
     }
 }
 
-async fn save(directory: &Path, archive: Body) -> io::Result<File> {
-    let mut file = File::from_std(tempfile::tempfile_in(directory)?);
-    let mut chunks = archive.into_data_stream();
-    while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
-        let room = rustix::fs::fstatvfs(&file)?;
-        if room.f_bavail.saturating_mul(room.f_frsize) < RESERVED_BYTES {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        file.write_all(&chunk).await?;
-    }
-    file.flush().await?;
-    file.rewind().await?;
-    Ok(file)
+fn is_older(written_at: i64, age: Duration) -> bool {
+    written_at < now() - millis(age)
 }

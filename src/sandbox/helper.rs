@@ -15,11 +15,18 @@ impl Spec {
             image: profile.image.clone(),
             workspace: None,
             read_only_workspace: false,
+            is_ephemeral: false,
             cloning: None,
             agent: None,
             mounts: Vec::new(),
             limits: profile.limits,
         }
+    }
+
+    /// For a sandbox that writes files which are known already, whatever their size.
+    pub fn without_disk_limit(mut self) -> Self {
+        self.limits.disk = Some(1 << 60);
+        self
     }
 }
 

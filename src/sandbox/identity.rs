@@ -16,12 +16,16 @@ pub fn read_identity(data_dir: &Path) -> anyhow::Result<Option<String>> {
     }
 }
 
+pub fn new_identity() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
 /// The identity of a data directory, made now if it has none.
 pub fn create_identity(data_dir: &Path) -> anyhow::Result<String> {
     let path = data_dir.join(IDENTITY_FILE);
     if !path.exists() {
         let mut draft = tempfile::NamedTempFile::new_in(data_dir)?;
-        draft.write_all(uuid::Uuid::new_v4().simple().to_string().as_bytes())?;
+        draft.write_all(new_identity().as_bytes())?;
         draft.as_file().sync_all()?;
         // It fails if another command has just made one, and that one serves.
         let _ = draft.persist_noclobber(&path);

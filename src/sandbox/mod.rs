@@ -32,7 +32,7 @@ use files::Files;
 pub use files::session_directory;
 pub use handle::last_lines;
 pub use helper::run_helper;
-pub use identity::{IDENTITY_FILE, create_identity};
+pub use identity::{IDENTITY_FILE, create_identity, new_identity};
 use limits::Machine;
 pub use limits::describe as describe_limits;
 use moorage_protocol::confinement::Confinement;
@@ -60,6 +60,8 @@ pub struct Spec {
     /// A directory of the host that the user named; none gives the session one of its own.
     pub workspace: Option<Workspace>,
     pub read_only_workspace: bool,
+    /// Whether the session's own files may end with the sandbox, so that a pod needs no volume claim.
+    pub is_ephemeral: bool,
     /// Set for a sandbox that only copies one session's workspace to another. Its `workspace` is then `None`.
     pub cloning: Option<Cloning>,
     /// The host's directory or program to show read-only at [`place::AGENT`](moorage_protocol::place::AGENT).

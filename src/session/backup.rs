@@ -62,6 +62,10 @@ impl Sessions {
 
     async fn write_backup(&self, archive: &mut Writer) -> anyhow::Result<Summary> {
         archive.begin().await?;
+        anyhow::ensure!(
+            !self.store().storage().is_bucket(),
+            "this gateway keeps its files in `storage`; back up the database and the bucket with their own tools"
+        );
         let _no_collection = self.checkpoints.pause_collection().await;
         archive.check_client()?;
         self.remove_snapshot().await;

@@ -14,7 +14,7 @@ use crate::access::Caller;
 use crate::id::{KeyId, SessionId};
 use crate::name::Name;
 use crate::sandbox::session_directory;
-use crate::store::{DATABASE_FILE, SessionRows};
+use crate::store::{DATABASE_FILE, SessionRows, from_blob};
 
 /// All sizes are in bytes.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -103,7 +103,8 @@ impl Sessions {
                 key.workspaces += session.workspace;
                 key.homes += session.home;
                 key.conversations += session.conversation;
-                key.total += session.total;
+                // A bucket has a session's files among its key's checkpoints.
+                key.total += if self.store().storage().is_bucket() { session.conversation } else { session.total };
                 usage.sessions.push(session);
             }
             usage.sessions.sort_by_key(|session| Reverse(session.total));
@@ -122,7 +123,7 @@ impl Sessions {
             |suffix| std::fs::metadata(data_dir.join(format!("{DATABASE_FILE}{suffix}"))).map_or(0, |it| it.len());
         let mut templates = 0;
         for (id, ..) in self.store().all_templates().await? {
-            templates += measure([session_directory(data_dir, &id)]).await?[0];
+            templates += self.measure_files(&id).await?.iter().sum::<u64>();
         }
         let [agents, runtime] = measure(["agents", "runtime"].map(|name| data_dir.join(name))).await?;
         let disk = rustix::fs::statvfs(data_dir).map_err(Failure::internal)?;
@@ -132,8 +133,8 @@ impl Sessions {
 
     /// All but its sessions.
     async fn measure_key(&self, id: &KeyId) -> Result<KeyDiskUsage, Failure> {
-        let directory = |name| self.services.data_dir.join(name).join(id.as_str());
-        let [checkpoints, files] = measure(["checkpoints", "files"].map(directory)).await?;
+        let checkpoints = self.measure_blobs("checkpoints", id.as_str()).await?;
+        let files = self.measure_blobs("files", id.as_str()).await?;
         Ok(KeyDiskUsage {
             id: id.clone(),
             name: self.services.keys.holder(id).map_or_else(|_| id.to_string(), |key| key.name().to_owned()),
@@ -149,11 +150,25 @@ impl Sessions {
 
     async fn measure_session(&self, rows: SessionRows, key: String) -> Result<SessionDiskUsage, Failure> {
         let SessionRows { id, name, bytes, .. } = rows;
-        let data_dir = &self.services.data_dir;
-        let (own, values) = (session_directory(data_dir, &id), data_dir.join("values").join(id.as_str()));
-        let [workspace, home, values] = measure([own.join("workspace"), own.join("home"), values]).await?;
-        let conversation = bytes + values;
+        let [workspace, home] = self.measure_files(&id).await?;
+        let conversation = bytes + self.measure_blobs("values", id.as_str()).await?;
         Ok(SessionDiskUsage { id, name, key, workspace, home, conversation, total: workspace + home + conversation })
+    }
+
+    /// The workspace and the home. Those that are not on this machine count as they were last saved.
+    async fn measure_files(&self, id: &SessionId) -> Result<[u64; 2], Failure> {
+        let own = session_directory(&self.services.data_dir, id);
+        if self.services.has_scratch_directories() && !own.exists() {
+            return Ok(self.store().saved_files(id).await?.map_or([0, 0], |it| [it.workspace_bytes, it.home_bytes]));
+        }
+        measure(["workspace", "home"].map(|name| own.join(name))).await
+    }
+
+    async fn measure_blobs(&self, directory: &str, owner: &str) -> Result<u64, Failure> {
+        match self.store().storage().bucket() {
+            Some(bucket) => bucket.size(&format!("{directory}/{owner}")).await.map_err(from_blob),
+            None => Ok(measure([self.services.data_dir.join(directory).join(owner)]).await?[0]),
+        }
     }
 }
 

@@ -143,6 +143,7 @@ impl Sessions {
                 }
             }
         }
+        self.note_checkpoint(session, done.checkpoint).await?;
         Ok(done)
     }
 }

@@ -51,6 +51,7 @@ mod responses;
 mod retry;
 mod rewind;
 mod route;
+mod scratch;
 mod secrets;
 mod supervisor;
 mod task;
@@ -126,6 +127,8 @@ pub struct Sessions {
     files: Files,
     /// Held while a session's runner walks its files and sends them.
     walk_locks: Arc<KeyedLock<SessionId>>,
+    /// The same for a save, which the runner keeps apart from its checkpoints.
+    save_locks: Arc<KeyedLock<SessionId>>,
     /// Held while a coordinator's delegates are started, changed or stopped.
     delegation_locks: Arc<KeyedLock<SessionId>>,
     /// One for each recipe.
@@ -237,6 +240,7 @@ impl Sessions {
         let sessions = Self::new(services)?;
         sessions.recover().await?;
         sessions.start_upkeep();
+        sessions.start_scratch_upkeep();
         sessions.pool.renew(&sessions);
         Ok(sessions)
     }
@@ -248,15 +252,16 @@ impl Sessions {
 
     fn new(services: Services) -> anyhow::Result<Self> {
         Ok(Self {
-            checkpoints: Checkpoints::open(services.store.clone(), &services.data_dir)?,
-            files: Files::open(services.store.clone(), &services.data_dir)?,
+            checkpoints: Checkpoints::new(services.store.clone()),
+            files: Files::new(services.store.clone()),
             conversation_locks: Arc::default(),
             walk_locks: Arc::default(),
+            save_locks: Arc::default(),
             delegation_locks: Arc::default(),
             template_locks: Arc::default(),
             has_new_template: Arc::default(),
             environment_locks: Arc::default(),
-            uploads: Uploads::default(),
+            uploads: Uploads::new(services.store.storage()),
             limits: Arc::new(Limits::new(&services.config.get(), &*services.backend)),
             pool: Arc::default(),
             services: Arc::new(services),

@@ -267,12 +267,13 @@ impl WarmSandbox {
     }
 
     fn remove(&self, sandbox: Option<LiveSandbox>) {
-        let (backend, id) = (self.services.backend.clone(), self.id.clone());
+        let (services, id) = (self.services.clone(), self.id.clone());
         self.services.tasks.spawn(async move {
             if let Some(sandbox) = sandbox {
+                sandbox.give_up_files();
                 sandbox.stop(false).await;
             }
-            backend.erase(&id).await.unwrap_or_else(|error| tracing::error!("cannot remove a warm session: {error:#}"));
+            services.erase_files(&id).await.unwrap_or_else(|error| tracing::error!("cannot remove a warm session: {error:#}"));
         });
     }
 }

@@ -84,6 +84,7 @@ pub fn sandbox(session: &SessionRecord, profile: &Profile, agent: Option<PathBuf
         image: profile.image.clone(),
         workspace: session.spec.workspace.clone().or_else(of_profile),
         read_only_workspace: profile.read_only_workspace && !is_being_filled(session, profile),
+        is_ephemeral: false,
         cloning: None,
         agent,
         mounts: profile.mounts.clone(),

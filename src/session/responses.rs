@@ -78,7 +78,10 @@ impl Sessions {
             return Ok(());
         }
         // The agent's files come first, since the store's rows are what says that there is something to erase.
-        self.borrow(id, RunnerAccess::Maintain).await?.link.forget_conversation().await?;
+        let runner = self.borrow(id, RunnerAccess::Maintain).await?;
+        runner.link.forget_conversation().await?;
+        self.save_files(&self.get(id).await?, &runner.link).await?;
+        drop(runner);
         loop {
             let status = self.get(id).await?.status;
             let turns = self.store().erasable_turns(id).await?;

@@ -133,7 +133,9 @@ impl Sessions {
         }
         objects.apply(&runner.link, Tree::Workspace, differences).await?;
         objects.apply(&runner.link, Tree::Home, objects.compare(before.home, target.home).await?).await?;
-        Ok(Some((before, self.take_checkpoint(session, &runner.link, &session.id).await?.checkpoint)))
+        let after = self.take_checkpoint(session, &runner.link, &session.id).await?.checkpoint;
+        self.note_checkpoint(session, after).await?;
+        Ok(Some((before, after)))
     }
 
     /// Who has changed the workspace when. What happens during a turn counts as the agent's, and the rest as the user's.

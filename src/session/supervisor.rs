@@ -8,6 +8,7 @@ use futures::{FutureExt, TryStreamExt};
 use moorage_link::{Error as LinkError, RunnerClient};
 use moorage_protocol::exit::Exit;
 use moorage_protocol::failure::Code;
+use moorage_protocol::id::TurnId;
 use moorage_protocol::mcp::{McpStatus, StatusQuery};
 use moorage_protocol::turn::{Event, Settings};
 use moorage_protocol::wire::{Agent, Hello, JournalEntry};
@@ -19,12 +20,13 @@ use tracing::Instrument;
 
 use super::machine::{Input, LastOutput};
 use super::pool::WarmSandbox;
+use super::scratch::{Progress, WorkingCopy};
 use super::secrets::OwnSecrets;
 use super::{Services, Sessions, grants, profile, reload, secrets};
 use crate::access::Caller;
 use crate::config::{Config, Profile};
 use crate::egress::{Authority, GitProxy, Grant, ModelProxy, NetworkProxy, Recorder, system_resolver};
-use crate::sandbox::{CONNECT_PATIENCE, Sandbox};
+use crate::sandbox::{CONNECT_PATIENCE, Sandbox, Spec};
 use crate::store::SessionRecord;
 use crate::{install, profile_files};
 
@@ -47,6 +49,7 @@ pub struct LiveSandbox {
     settings: watch::Sender<Settings>,
     /// Says that a warm sandbox has got its session.
     assigned: Arc<Notify>,
+    progress: watch::Sender<Progress>,
     stop: CancellationToken,
     supervisor: AbortOnDropHandle<Option<McpStatus>>,
     trimmed_through: i64,
@@ -77,7 +80,11 @@ impl LiveSandbox {
         let settings = watch::Sender::new(profile::default_settings(&session.spec, &profile));
         let (stop, assigned) = (CancellationToken::new(), Arc::new(Notify::new()));
         let handle = Arc::<OnceLock<_>>::default();
+        let progress = watch::Sender::new(Progress::new(session));
         let supervisor = SandboxSupervisor {
+            sessions: sessions.clone(),
+            progress: progress.subscribe(),
+            working_copy: None,
             services: services.clone(),
             delegation_routes: sessions.delegation_routes(&session.id),
             config: config.clone(),
@@ -102,6 +109,7 @@ impl LiveSandbox {
             grant,
             settings,
             assigned,
+            progress,
             stop,
             supervisor,
             trimmed_through: 0,
@@ -112,6 +120,7 @@ impl LiveSandbox {
     pub fn assign(&self, config: &Config, session: &SessionRecord, profile: &Profile, owner: &Caller) {
         self.grant.send_replace(profile::grant(config, session, profile, Some(owner.clone())));
         self.assigned.notify_one();
+        self.progress.send_modify(|progress| progress.session = session.clone());
         let settings = profile::default_settings(&session.spec, profile);
         if *self.settings.borrow() != settings {
             self.settings.send_replace(settings);
@@ -181,6 +190,16 @@ impl LiveSandbox {
         self.handle.get().cloned()
     }
 
+    /// With a bucket, the agent's record is saved up to this turn.
+    pub fn note_turn(&self, runner_id: &TurnId) {
+        self.progress.send_modify(|progress| progress.last_turn = Some(runner_id.clone()));
+    }
+
+    /// Says that its files need not be saved when it stops.
+    pub fn give_up_files(&self) {
+        self.progress.send_modify(|progress| (progress.is_unwanted, progress.last_turn) = (true, None));
+    }
+
     pub async fn stop(self, keep_logs: bool) -> LastOutput {
         let mut logs = None;
         if let Some(link) = self.link.filter(|_| keep_logs)
@@ -195,6 +214,10 @@ impl LiveSandbox {
 }
 
 struct SandboxSupervisor {
+    sessions: Sessions,
+    progress: watch::Receiver<Progress>,
+    /// `None` with local storage.
+    working_copy: Option<WorkingCopy>,
     services: Arc<Services>,
     delegation_routes: Router,
     config: Arc<Config>,
@@ -224,10 +247,12 @@ impl SandboxSupervisor {
         };
         stop.run_until_cancelled(supervise).await;
         let mut servers = None;
-        if let Some(link) = self.link.filter(|_| !self.profile.servers().is_empty() || self.session.spec.is_attached) {
+        if let Some(link) = self.link.as_ref().filter(|_| !self.profile.servers().is_empty() || self.session.spec.is_attached) {
             servers = timeout(LAST_OUTPUT_PATIENCE, link.mcp_status(StatusQuery::ALL)).await.ok().and_then(Result::ok);
         }
-        if let Some(sandbox) = self.sandbox {
+        if let Some(copy) = self.working_copy {
+            Box::pin(copy.close(self.sandbox, self.link)).await;
+        } else if let Some(sandbox) = self.sandbox {
             sandbox.stop().await.unwrap_or_else(|error| tracing::error!("cannot stop the sandbox: {error:#}"));
         }
         servers.filter(|status| !status.servers.is_empty())
@@ -235,6 +260,10 @@ impl SandboxSupervisor {
 
     /// Ends when the sandbox does.
     async fn supervise(&mut self) -> anyhow::Result<Exit> {
+        // This comes first, so that an adopted sandbox is saved whatever else fails.
+        let mut spec = profile::sandbox(&self.session, &self.profile, None);
+        self.working_copy =
+            WorkingCopy::open(&self.sessions, self.progress.clone(), spec.clone(), self.sandbox.is_some()).await?;
         let owner = self.grant.borrow().owner.clone();
         owner.iter().try_for_each(|owner| grants::check(owner, &self.session, &self.session.profile))?;
         let Services { data_dir, backend, .. } = &*self.services;
@@ -242,9 +271,16 @@ impl SandboxSupervisor {
         let installed = install::ensure(&self.profile.agent, &config.agent(&self.profile.agent), data_dir).await?;
         let (own_config, own_profile) = (config.clone(), self.profile.clone());
         let files = tokio::task::spawn_blocking(move || profile_files::read(&own_config, &own_profile)).await??.into();
+        if let Some(copy) = &mut self.working_copy {
+            let event;
+            (spec, event) = Box::pin(copy.prepare(self.sandbox.is_some())).await?;
+            if let Some(event) = event {
+                let _ = self.events.send(SandboxEvent::Observed(event)).await;
+            }
+        }
         let sandbox = match &self.sandbox {
             Some(adopted) => adopted.clone(),
-            None => backend.start(&profile::sandbox(&self.session, &self.profile, installed.mount.clone())).await?,
+            None => backend.start(&Spec { agent: installed.mount.clone(), ..spec }).await?,
         };
         self.sandbox = Some(self.handle.get_or_init(|| sandbox.clone()).clone());
         let agent = profile::agent(&config, &self.session.spec, &self.profile, installed);
@@ -256,26 +292,32 @@ impl SandboxSupervisor {
         let mut last_entry = self.session.status.journal.unsigned_abs();
         let mut settings = self.settings.clone();
         loop {
+            let link = match in_time(&*sandbox, sandbox.accept()).await? {
+                Ok(stream) => RunnerClient::new(stream?, routes.clone()),
+                Err(exit) => return Ok(exit),
+            };
+            if let Some(copy) = &mut self.working_copy {
+                copy.fill(&link).await?;
+            }
             let connect = async {
-                let link = RunnerClient::new(sandbox.accept().await?, routes.clone());
                 let (hello, told) = tokio::join!(link.hello(), async {
                     self.set_git(&link).await;
                     set_agent(&link, &agent, &mut settings).await
                 });
-                anyhow::Ok(told.and(hello).map(|hello| (link, hello)))
+                told.and(hello)
             };
-            let connected = tokio::select! {
-                exit = sandbox.exited() => return Ok(exit),
-                connected = timeout(CONNECT_PATIENCE, connect) => connected,
+            let connected = match in_time(&*sandbox, connect).await? {
+                Ok(connected) => connected,
+                Err(exit) => return Ok(exit),
             };
-            let Ok(connected) = connected else { anyhow::bail!("its runner did not answer within a minute") };
-            let ended = match connected? {
-                Ok((link, hello)) => {
+            let ended = match connected {
+                Ok(hello) => {
                     self.link = Some(link.clone());
                     tokio::select! {
                         ended = self.read_journal(&link, hello, &mut last_entry) => ended,
                         error = pass_settings_on(&link, &agent, &mut settings) => Err(error),
                         never = self.set_git_when_assigned(&link) => never,
+                        never = self.save_conversations(&link) => never,
                     }
                 }
                 Err(error) => Err(error),
@@ -299,6 +341,13 @@ impl SandboxSupervisor {
         loop {
             self.assigned.notified().await;
             self.set_git(link).await;
+        }
+    }
+
+    async fn save_conversations<T>(&self, link: &RunnerClient) -> T {
+        match &self.working_copy {
+            Some(copy) => Box::pin(copy.save_conversations(link)).await,
+            None => std::future::pending().await,
         }
     }
 
@@ -337,6 +386,16 @@ impl SandboxSupervisor {
             send(SandboxEvent::Entry(entry, bytes)).await?;
         }
         Ok(())
+    }
+}
+
+/// Waits for a step of connecting to a runner, or for the end of its sandbox.
+async fn in_time<T>(sandbox: &dyn Sandbox, step: impl Future<Output = T>) -> anyhow::Result<Result<T, Exit>> {
+    tokio::select! {
+        exit = sandbox.exited() => Ok(Err(exit)),
+        done = timeout(CONNECT_PATIENCE, step) => {
+            done.map(Ok).map_err(|_| anyhow::anyhow!("its runner did not answer within a minute"))
+        }
     }
 }
 

@@ -211,9 +211,7 @@ impl Task {
                     None,
                 ));
             }
-            (Some(unwanted), None) => {
-                unwanted.stop().await.unwrap_or_else(|error| tracing::error!("cannot stop a sandbox: {error:#}"));
-            }
+            (Some(unwanted), None) => Box::pin(sessions.stop_adopted(&session, unwanted)).await,
             (None, _) => {}
         }
         let (capacity, key_limit) = sessions.limits.of(SlotKind::Live, &owner);
@@ -414,6 +412,7 @@ impl Task {
                 if self.machine.phase() != Phase::Preparing {
                     self.cancel_link_work.cancel();
                 }
+                self.sandbox.iter().filter(|_| !session.one_shot).for_each(|it| it.note_turn(turn.runner_id()));
                 self.sessions.interrupt_delegates_after(&turn);
                 report_end(&turn);
             }
@@ -438,6 +437,7 @@ impl Task {
         self.cancel_link_work.cancel();
         self.cancel_file_job.cancel();
         let sandbox = self.sandbox.take();
+        sandbox.iter().filter(|_| !self.machine.needs_files()).for_each(LiveSandbox::give_up_files);
         self.work.push(Box::pin(async move {
             Some(Input::Stopped(match sandbox {
                 Some(sandbox) => sandbox.stop(keep_logs).await,
@@ -453,7 +453,7 @@ impl Task {
         let erase = async move {
             sessions.delete_delegates(&id).await?;
             // The files go first. If the gateway dies in between, the session is still there to be deleted again.
-            sessions.services.backend.erase(&id).await.map_err(Failure::internal)?;
+            sessions.services.erase_files(&id).await.map_err(Failure::internal)?;
             if has_row && let Some(ancestor) = sessions.store().delete_session(&id).await? {
                 // This fork may have been the last to need a turn that was deleted there. A failure has been logged.
                 let _ = sessions.erase_deleted_turns(&ancestor).await;

@@ -54,12 +54,14 @@ impl Sessions {
         link: &RunnerClient,
         profile: &Profile,
     ) -> Result<(), Failure> {
-        if tree == Tree::Workspace && self.clone_workspace(template, session, profile).await {
-            return Ok(());
-        }
-        let copied = self
-            .in_helper_sandbox(template, profile, None, |from| async move { copy_tree(tree, &from, link).await })
-            .await;
+        let copied = if self.services.has_scratch_directories() {
+            self.fill_from_template(template, tree, link).await
+        } else if tree == Tree::Workspace && self.clone_workspace(template, session, profile).await {
+            Ok(())
+        } else {
+            self.in_helper_sandbox(template, profile, None, |from| async move { copy_tree(tree, &from, link).await })
+                .await
+        };
         if copied.is_err() && !link.is_closed() {
             self.remove_template(template).await?;
         }
@@ -71,7 +73,7 @@ impl Sessions {
         &self,
         recipe: &str,
         locks: String,
-        session: &SessionId,
+        session: &SessionRecord,
         link: &RunnerClient,
         profile: &Profile,
     ) -> Result<(), Failure> {
@@ -84,8 +86,12 @@ impl Sessions {
         let copy =
             |tree| self.in_helper_sandbox(id, profile, None, move |to| async move { copy_tree(tree, link, &to).await });
         let saved = async {
+            if self.services.has_scratch_directories() {
+                self.save_as_template(id, session, link).await?;
+                return self.store().use_template(id).await;
+            }
             copy(Tree::Home).await?;
-            if !self.clone_workspace(session, id, profile).await {
+            if !self.clone_workspace(&session.id, id, profile).await {
                 copy(Tree::Workspace).await?;
             }
             // A power cut must not leave a template whose files are empty.
@@ -102,7 +108,8 @@ impl Sessions {
 
     async fn remove_template(&self, id: &SessionId) -> Result<(), Failure> {
         self.store().withdraw_template(id).await?;
-        self.services.backend.erase(id).await.map_err(Failure::internal)?;
+        self.services.erase_files(id).await.map_err(Failure::internal)?;
+        self.checkpoints.collect_garbage_soon();
         self.store().forget_template(id).await
     }
 

@@ -56,7 +56,9 @@ impl Sessions {
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.store().clone().keep_indexing()));
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().watch_memory()));
         // A crash may have left values whose rows were never written. File times can lag the clock a little.
-        let (sessions, started_at) = (self.clone(), now() - 1000);
+        // A bucket has a clock of its own, and other replicas may be about to write their values' rows.
+        let margin = Duration::from_secs(if self.store().storage().is_bucket() { 3600 } else { 1 });
+        let (sessions, started_at) = (self.clone(), now() - millis(margin));
         services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(async move {
             let removed = sessions.store().remove_unused_values("", started_at).await;
             removed.unwrap_or_else(|failure| tracing::warn!("cannot remove unused values: {failure}"));

@@ -81,6 +81,8 @@ impl Sessions {
             }
         };
         prepared.needs_restart |= is_too_writable;
+        let saved = self.save_files(session, link).await;
+        saved.unwrap_or_else(|failure| tracing::warn!("cannot save the session's first files: {failure}"));
         Ok(prepared)
     }
 }
@@ -171,7 +173,7 @@ impl WorkspaceSetup<'_> {
             Some(profile.author.clone().unwrap_or_else(|| Author::named("moorage"))).map(|it| (it.name, it.email));
         link.set_git(&settings).await?;
         let has_run = self.run_commands().await?;
-        let saved = sessions.save_template(&recipes[0], locks.clone(), &session.id, link, profile).await;
+        let saved = sessions.save_template(&recipes[0], locks.clone(), session, link, profile).await;
         saved.unwrap_or_else(|failure| tracing::warn!("cannot keep a template: {failure}"));
         Ok(SetUp { locks, state, has_run })
     }
@@ -198,7 +200,7 @@ impl WorkspaceSetup<'_> {
         for repo in self.repos() {
             let mut base = crate::repo::Base::default();
             if let Some(id) = &repo.checkout {
-                self.link.write_archive(Tree::Workspace, self.sessions.uploads.take(&self.session.key_id, id)?).await?;
+                self.link.write_archive(Tree::Workspace, self.sessions.uploads.take(&self.session.key_id, id).await?).await?;
                 git.set_up_lfs(".", false).await?;
                 base.branch.clone_from(&repo.reference);
             } else {

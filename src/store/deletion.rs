@@ -38,12 +38,18 @@ impl Store {
 
         self.shrink_index(id).await?;
         let mut statements = hide(id);
-        let deleted: Vec<&SessionId> = std::iter::once(id).chain(&ancestors).collect();
+        let mut deleted: Vec<&SessionId> = std::iter::once(id).chain(&ancestors).collect();
         statements.extend(deleted.iter().flat_map(|id| remove_unneeded_rows(id)));
         self.writer.write(statements, Durability::Purged).await?;
 
         for column in front_data {
             self.remove_value(&column).await?;
+        }
+        // An ancestor that goes on may have just written a value whose row is not there yet.
+        if let Some(last) = ancestors.last()
+            && self.session(last).await?.is_some()
+        {
+            deleted.pop();
         }
         for id in deleted.into_iter().map(SessionId::as_str).chain(conversation.as_deref()) {
             self.remove_unused_values(id, i64::MAX).await?;

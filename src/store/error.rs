@@ -33,12 +33,13 @@ fn is_about_name(cause: &dyn sqlx::error::DatabaseError) -> bool {
 }
 
 pub fn from_blob(error: crate::blob::Error) -> Failure {
+    let description = crate::blob::describe(&error);
     let error = anyhow::Error::from(error);
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     if causes.any(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) {
         return disk_full(&error);
     }
-    Failure::internal(error)
+    Failure::internal(description)
 }
 
 /// Gives a failure that a taken name has caused a message that names it.

@@ -94,9 +94,9 @@ impl Store {
         Ok(self.row(select, |row| Ok((row.get("count")?, row.get("bytes")?))).await?.unwrap_or_default())
     }
 
-    /// The files whose content is being written or removed.
-    pub async fn unfinished_files(&self) -> Result<Vec<(FileId, KeyId)>> {
-        let select = sql!("SELECT id, key_id FROM files WHERE size IS NULL");
+    /// The files from before a time whose content is being written or removed.
+    pub async fn unfinished_files(&self, created_before: i64) -> Result<Vec<(FileId, KeyId)>> {
+        let select = sql!("SELECT id, key_id FROM files WHERE size IS NULL AND created_at < ?", created_before);
         self.rows(select, |row| Ok((row.parsed("id")?, row.parsed("key_id")?))).await
     }
 

@@ -3,6 +3,7 @@
 
 mod agents;
 mod backup;
+mod bucket;
 mod change;
 mod checkpoints;
 mod conversations;
@@ -24,6 +25,7 @@ mod overview;
 mod postgres;
 mod routing;
 mod row;
+mod saved_files;
 mod search;
 mod sessions;
 mod spans;
@@ -59,6 +61,7 @@ pub use messages::{MessageRecord, MessageState, MessageWrite};
 use moorage_protocol::failure::Failure;
 pub use objects::{NewDirectory, StoredContent};
 pub use overview::{LastTurn, Overview, TurnStatus};
+pub use saved_files::SavedFiles;
 pub use sessions::{Retention, SessionRecord, SessionSpec, State, Status};
 pub use spans::{Outputs, TurnSpan};
 pub use templates::Template;
@@ -71,7 +74,7 @@ pub use words::Search;
 pub use writer::Durability;
 
 use self::writer::Writer;
-use crate::blob::Blobs;
+use crate::blob::{Blobs, Storage};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -81,6 +84,8 @@ pub const DATABASE_FILE: &str = "moorage.db";
 pub struct Store {
     writer: Writer,
     readers: Readers,
+    storage: Storage,
+    /// Those of the storage.
     values: Blobs,
     has_queued_webhook: Arc<tokio::sync::Notify>,
     indexer: Arc<search::Indexer>,
@@ -95,10 +100,12 @@ enum Readers {
 
 impl Store {
     fn new(writer: Writer, readers: Readers, data_dir: &Path) -> anyhow::Result<Self> {
+        let storage = Storage::local(data_dir)?;
         Ok(Self {
             writer,
             readers,
-            values: Blobs::in_directory(&data_dir.join("values"))?,
+            values: storage.values.clone(),
+            storage,
             has_queued_webhook: Arc::default(),
             indexer: Arc::default(),
         })

@@ -152,6 +152,28 @@ impl Store {
         self.writer.write(statements, Durability::Written).await
     }
 
+    /// The names of the ingests and the packs that have been begun and not finished.
+    pub async fn unfinished_writes(&self) -> Result<Vec<String>> {
+        let select = "SELECT name FROM open_ingests UNION ALL SELECT name FROM packs WHERE state = 'writing'";
+        self.rows(sql!(select), |row| row.get("name")).await
+    }
+
+    /// Like [`Self::recover_objects`] for only some of those. Another ingest that loses an object by it starts again.
+    pub async fn abandon_writes(&self, names: &[String]) -> Result<()> {
+        let named = "name IN (SELECT value FROM json_each(?))";
+        let list = format!(
+            "INSERT INTO possible_garbage
+             SELECT seq FROM (SELECT 1 FROM open_ingests WHERE {named} LIMIT 1) ingest CROSS JOIN objects
+             WHERE NOT EXISTS (SELECT 1 FROM object_edges WHERE child = seq) ON CONFLICT DO NOTHING"
+        );
+        let statements = vec![
+            sql!(list, Json(names)),
+            sql!(format!("DELETE FROM open_ingests WHERE {named}"), Json(names)),
+            sql!(format!("UPDATE packs SET state = 'has_gaps' WHERE state = 'writing' AND {named}"), Json(names)),
+        ];
+        self.writer.write(statements, Durability::Written).await
+    }
+
     /// Deletes some objects that nothing leads to. Returns false if there were none to look at.
     pub async fn delete_some_garbage(&self) -> Result<bool> {
         let some = sql!("SELECT object FROM possible_garbage LIMIT ?", ROWS_PER_WRITE as i64);

@@ -10,6 +10,7 @@ use sqlx::SqlSafeStr;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 
 use super::Store;
+use crate::blob::Storage;
 use crate::config::Config;
 
 /// In a data directory that has been used with PostgreSQL. It holds that database's id.
@@ -28,6 +29,11 @@ impl Store {
     }
 
     async fn open_either(config: &Config, data_dir: &Path, may_migrate: bool) -> anyhow::Result<Self> {
+        let storage = Box::pin(Storage::open(config, data_dir)).await?;
+        Ok(Self::open_database(config, data_dir, may_migrate).await?.with_storage(storage))
+    }
+
+    async fn open_database(config: &Config, data_dir: &Path, may_migrate: bool) -> anyhow::Result<Self> {
         if let Some(database) = &config.database {
             return Box::pin(Self::open_postgres(database, data_dir)).await;
         }

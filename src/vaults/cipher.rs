@@ -12,8 +12,8 @@ use secrecy::{ExposeSecret, SecretString};
 
 use crate::access::kept_secret;
 
-const KEY_FILE: &str = "vault.key";
-const KEY_VARIABLE: &str = "MOORAGE_VAULT_KEY";
+pub const KEY_FILE: &str = "vault.key";
+pub const KEY_VARIABLE: &str = "MOORAGE_VAULT_KEY";
 const MIN_KEY_BYTES: usize = 32;
 
 /// ChaCha20-Poly1305 with random nonces. Its key is read, or made, when it is first needed.

@@ -9,7 +9,7 @@ mod templates;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use cipher::Cipher;
+pub use cipher::{Cipher, KEY_FILE, KEY_VARIABLE};
 pub use credentials::{CredentialUpdate, Rotation, secret_for_server, server_secret_name};
 use moorage_protocol::failure::{Code, Failure};
 pub use templates::EnvironmentTemplate;

@@ -225,7 +225,7 @@ async fn unpack(State(runner): Shared, Path(tree): Path<String>, Json(content): 
 async fn snapshot(State(runner): Shared) -> Json<Snapshot> {
     drop(runner.agents.walking.read().await);
     let checkpoint = Checkpoint { workspace: runner.disk.lock().workspace.walk(), ..Checkpoint::empty() };
-    Json(Snapshot { checkpoint, skipped: Vec::new(), is_large: false })
+    Json(Snapshot { checkpoint, skipped: Vec::new(), is_large: false, sizes: Default::default() })
 }
 
 async fn objects(State(runner): Shared, Json(ids): Json<Vec<ObjectId>>) -> Vec<u8> {

@@ -17,4 +17,5 @@ mod repos;
 mod runner;
 mod sandbox;
 mod sessions;
+mod storage;
 mod support;

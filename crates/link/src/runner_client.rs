@@ -6,7 +6,7 @@ use axum::http::{Method, Request, Response, Uri, header};
 use futures::{Stream, StreamExt, TryStreamExt};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
-use moorage_protocol::checkpoint::{Frame, ObjectId, Snapshot};
+use moorage_protocol::checkpoint::{Frame, ObjectId, SaveRequest, Snapshot};
 use moorage_protocol::files::{EXECUTABLE_HEADER, FileEntry, FilePath, Tree, Upload};
 use moorage_protocol::git::GitSettings;
 use moorage_protocol::id::TurnId;
@@ -244,13 +244,25 @@ impl RunnerClient {
         self.0.call(Method::POST, "/checkpoint", &with_workspace).await
     }
 
-    /// The objects of the last snapshot that have these ids, in their order, as [`Frame`]s without their lengths.
+    /// The same for all that it takes to go on in another sandbox.
+    pub async fn save(&self, request: &SaveRequest) -> Result<Snapshot, Error> {
+        self.0.call(Method::POST, "/save", request).await
+    }
+
+    /// Gives files that have been written from a save their times, modes and hard links.
+    pub async fn set_attributes(&self, tree: Tree, attributes: Body) -> Result<(), Error> {
+        self.0.request(Method::PUT, &format!("/save/attributes/{tree}"), attributes).await.map(drop)
+    }
+
+    /// The objects of the last snapshot or save that have these ids, in their order, as [`Frame`]s without their lengths.
     pub async fn objects(
         &self,
         ids: &[ObjectId],
+        is_save: bool,
     ) -> Result<impl Stream<Item = Result<Bytes, Error>> + Send + Unpin + use<>, Error> {
         let ids = Body::from(serde_json::to_vec(ids).map_err(garbled)?);
-        let body = self.0.request(Method::POST, "/checkpoint/objects", ids).await?.into_body();
+        let route = if is_save { "/save/objects" } else { "/checkpoint/objects" };
+        let body = self.0.request(Method::POST, route, ids).await?.into_body();
         let bytes = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
         let codec = LengthDelimitedCodec::builder().max_frame_length(Frame::MAX_BYTES).new_codec();
         Ok(FramedRead::with_capacity(bytes, codec, 2 * Frame::MAX_BYTES)

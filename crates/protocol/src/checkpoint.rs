@@ -8,10 +8,14 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
+use crate::id::TurnId;
+
 /// The most files, links and directories in the workspace, and again in the home.
 pub const MAX_ENTRIES: usize = 500_000;
 /// The most bytes in them.
 pub const MAX_BYTES: u64 = 8 << 30;
+/// The same for a save, which also has the files that git ignores.
+pub const MAX_SAVED_BYTES: u64 = 64 << 30;
 pub const MAX_PATH_BYTES: usize = 3800;
 /// The most paths that are named as left out.
 pub const MAX_SKIPPED: usize = 20;
@@ -92,6 +96,37 @@ pub struct Snapshot {
     pub skipped: Vec<String>,
     /// Whether a copy of the workspace would take long: it has many files, or some that git ignores.
     pub is_large: bool,
+    /// Only a save has them.
+    #[serde(default)]
+    pub sizes: Sizes,
+}
+
+/// About how many bytes files take on a disk.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Sizes {
+    pub workspace: u64,
+    pub home: u64,
+}
+
+/// Asks a runner for a *save*: what it takes to go on in another sandbox. Each root of its snapshot is a directory of
+/// [`part`]s.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SaveRequest {
+    /// All files. For the sandbox's last save, the agent and all other processes are ended first.
+    Files { with_workspace: bool, is_last: bool },
+    /// The agent's own record up to the end of a turn, in the place of the home. It is empty if there is none.
+    Conversation(TurnId),
+}
+
+/// The names in the root of a save.
+pub mod part {
+    /// The tree of files.
+    pub const FILES: &str = "files";
+    /// Their times, whole modes and hard links, which only a runner reads.
+    pub const ATTRIBUTES: &str = "attributes";
+    /// A tar archive of a conversation, which belongs in the home.
+    pub const ARCHIVE: &str = "archive";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -107,3 +107,27 @@ pub async fn end_other_processes() {
     };
     let _ = tokio::time::timeout(GRACE, gone).await;
 }
+
+/// Ends the agent's processes, also those that ignore TERM. The link stays up, since on Kubernetes its relay is no
+/// descendant of the first process. In a container that someone else has started, it does nothing.
+pub async fn end_processes_of_session() {
+    if rustix::process::getppid() != Some(Pid::INIT) {
+        return;
+    }
+    let others = || {
+        let all = crate::processes::descendants(Pid::INIT).into_iter();
+        all.filter(|&pid| pid != rustix::process::getpid() && !crate::processes::has_ended(pid)).collect::<Vec<_>>()
+    };
+    for signal in [Signal::TERM, Signal::KILL] {
+        for pid in others() {
+            let _ = rustix::process::kill_process(pid, signal);
+            let _ = rustix::process::kill_process(pid, Signal::CONT);
+        }
+        let gone = async {
+            while !others().is_empty() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let _ = tokio::time::timeout(GRACE, gone).await;
+    }
+}

@@ -47,6 +47,7 @@ mod workspace;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+pub use home::is_agent_record;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::agents::claude_code::switches as claude_code_switches;

@@ -10,6 +10,11 @@ pub fn is_asleep(process: Pid) -> bool {
     Process::new(process.as_raw_pid()).and_then(|process| process.stat()).is_ok_and(|stat| stat.state == 'S')
 }
 
+/// Whether it is gone, or only waits to be reaped.
+pub fn has_ended(process: Pid) -> bool {
+    !Process::new(process.as_raw_pid()).and_then(|process| process.stat()).is_ok_and(|stat| stat.state != 'Z')
+}
+
 /// Whether the process is blocked reading its standard input.
 pub fn reads_input(process: Pid) -> bool {
     let call = fs::read_to_string(format!("/proc/{}/syscall", process.as_raw_nonzero())).unwrap_or_default();

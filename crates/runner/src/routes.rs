@@ -42,6 +42,7 @@ pub fn router(turns: Arc<Turns>) -> Router {
         .merge(super::workspace::router(turns.context.screen.clone()))
         .merge(super::git::router(turns.context.uplink.clone()))
         .merge(super::checkpoint::router())
+        .merge(super::checkpoint::save::router(turns.clone()))
         .merge(turns.context.servers.router())
         .layer(DefaultBodyLimit::max(MAX_START_TURN_BYTES))
 }

@@ -25,6 +25,8 @@ use crate::outputs::Outputs;
 
 /// How many turn ids are remembered, to recognise a `StartTurn` request that is sent again.
 const REMEMBERED_TURNS: usize = 256;
+/// How long an agent gets to end by itself before its files are saved.
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Origin {
@@ -212,6 +214,17 @@ impl Turns {
         self.context.screen.clear();
         self.context.dialogue.clear();
         Ok(())
+    }
+
+    /// Ends the running turn and the agent, so that its files change no more. A later turn starts it again.
+    pub async fn stop_agent(&self) {
+        self.interrupt_running();
+        let stop = async {
+            if let Some((_, mut driver)) = self.slot.lock().await.driver.take() {
+                driver.stop().await;
+            }
+        };
+        let _ = tokio::time::timeout(STOP_PATIENCE, stop).await;
     }
 
     /// Ends the running turn and the agent, and takes no more turns.

@@ -75,6 +75,11 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     if let Some(config) = report.passes("config", places.config()) {
         report.add("config", Status::Ok, format!("the default profile is {}", config.default_profile));
         database::check(&mut report, &config).await;
+        if let Some(bucket) = &config.storage
+            && report.passes("storage", crate::blob::Storage::open(&config, &data_dir).await).is_some()
+        {
+            report.add("storage", Status::Ok, format!("{bucket} can be listed and written"));
+        }
         sandboxes::check(&mut report, &config, &data_dir).await;
         providers::check(&mut report, &config).await;
     }

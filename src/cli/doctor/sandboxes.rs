@@ -134,6 +134,7 @@ impl Trial {
             workspace: self.workspace.clone().map(|path| Workspace { root: path.clone(), path }),
             // A check must change nothing of the user's.
             read_only_workspace: self.workspace.is_some(),
+            is_ephemeral: false,
             cloning: None,
             agent: self.agent.clone(),
             mounts: self.mounts.clone(),

@@ -47,6 +47,7 @@ pub async fn lock_setup(data_dir: &Path) -> anyhow::Result<File> {
 pub async fn open_store(config: &Config, data_dir: &Path) -> anyhow::Result<Store> {
     let lock = lock_setup(data_dir).await?;
     let store = Store::open_beside_gateway(config, data_dir).await?;
+    Box::pin(crate::storage::attach(&store, data_dir)).await?;
     drop(lock);
     mcp::clean_up_after_killed_commands(data_dir, &store).await;
     Ok(store)

@@ -20,8 +20,6 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use crate::config::Host;
 use crate::id::SessionId;
 
-const KEY_FILE: &str = "authority.key";
-
 pub struct Authority {
     issuer: Issuer<'static, Key>,
     /// Its own certificate.
@@ -29,8 +27,15 @@ pub struct Authority {
 }
 
 impl Authority {
+    pub const KEY_FILE: &str = "authority.key";
+
+    /// The content of a new key file.
+    pub fn generate_key() -> anyhow::Result<Vec<u8>> {
+        Key::generate()
+    }
+
     pub fn open(data_dir: &Path, session: &SessionId) -> anyhow::Result<Self> {
-        let path = data_dir.join(KEY_FILE);
+        let path = data_dir.join(Self::KEY_FILE);
         let key = read_or_create_key(data_dir, &path).with_context(|| format!("cannot use {}", path.display()))?;
         let mut params = key.params(&format!("moorage {session}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

@@ -96,11 +96,15 @@ impl Manifests {
             {"name": "link", "mountPath": LINK},
         ]);
 
+        let files = match spec.is_ephemeral {
+            true => json!({"name": "files", "emptyDir": {}}),
+            false => json!({"name": "files", "persistentVolumeClaim": {"claimName": name(&spec.session)}}),
+        };
         let mut pod = self.pod(&spec.session, main);
         pod["spec"]["initContainers"] = json!([bring]);
         pod["spec"]["volumes"] = json!([
             {"name": "programs", "emptyDir": {}},
-            {"name": "files", "persistentVolumeClaim": {"claimName": name(&spec.session)}},
+            files,
             {"name": "tmp", "emptyDir": {"medium": "Memory", "sizeLimit": TMP_BYTES.to_string()}},
             {"name": "link", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
         ]);

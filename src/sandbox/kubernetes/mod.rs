@@ -87,6 +87,9 @@ impl Cluster {
 
     async fn launch(&self, spec: Spec, pod: Pod) -> anyhow::Result<Followed> {
         self.clear(&spec.session).await?;
+        if spec.is_ephemeral {
+            return self.create(&pod).await;
+        }
         let claim = self.apis.claims.get_opt(&name(&spec.session)).await.map_err(plainly)?;
         // A restored gateway has the sessions of its original, and so the same names.
         ensure!(

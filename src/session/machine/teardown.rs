@@ -56,6 +56,13 @@ impl Machine {
         teardown.withheld_events = withheld;
     }
 
+    /// Whether a later sandbox of the session may want the files of the present one.
+    pub fn needs_files(&self) -> bool {
+        let session = &self.state.session;
+        let has_had_its_use = session.one_shot && !session.status.lacks_files && self.turn.is_none();
+        !has_had_its_use && self.teardown.as_ref().is_none_or(|teardown| !teardown.is_deletion)
+    }
+
     fn begin_teardown(&mut self) -> &mut Teardown {
         self.refuse_borrowers(&Failure::new(Code::SandboxLost, "The session was stopped."));
         self.teardown.get_or_insert_default()

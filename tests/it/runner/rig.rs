@@ -88,6 +88,7 @@ impl Rig {
             image: None,
             workspace: None,
             read_only_workspace: false,
+            is_ephemeral: false,
             cloning: None,
             agent: (agent.driver == Driver::ClaudeCode).then(claude),
             mounts,

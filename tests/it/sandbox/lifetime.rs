@@ -82,6 +82,7 @@ fn spec() -> Spec {
         image: None,
         workspace: None,
         read_only_workspace: false,
+        is_ephemeral: false,
         cloning: None,
         agent: None,
         mounts: Vec::new(),

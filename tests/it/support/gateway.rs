@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use toml::Table;
 
 use super::process::Process;
-use super::{Client, MOORAGE, Model, PROVIDER_KEY, claude, postgres, within};
+use super::{Bucket, Client, MOORAGE, Model, PROVIDER_KEY, claude, postgres, within};
 
 pub const ADMIN_KEY: &str = "test-admin-key-0123456789abcdef";
 
@@ -25,6 +25,7 @@ pub struct Setup {
     binary: PathBuf,
     /// For a run on PostgreSQL, if the config names no database.
     database: OnceLock<postgres::Database>,
+    bucket: OnceLock<Bucket>,
 }
 
 /// Derefs to a `Client` with the admin key. Dropping it stops its sessions, and prints its log if the test failed.
@@ -51,6 +52,7 @@ impl Setup {
             has_provider: true,
             binary,
             database: OnceLock::new(),
+            bucket: OnceLock::new(),
         }
         .config("")
     }
@@ -119,6 +121,9 @@ impl Setup {
         overlay(&mut config, toml.parse().unwrap());
         if postgres::is_default() && !config.contains_key("database") {
             config.insert("database".into(), self.database.get_or_init(postgres::Database::new).url.clone().into());
+        }
+        if Bucket::is_default() && !config.contains_key("storage") {
+            overlay(&mut config, self.bucket.get_or_init(Bucket::create).config().parse().unwrap());
         }
         std::fs::write(self.config_file(), config.to_string()).unwrap();
     }

@@ -8,6 +8,7 @@
 //! assert_eq!(gateway.model.calls()[0].user_text(), "Make a file.");
 //! ```
 
+mod bucket;
 #[cfg(feature = "otel")]
 mod collector;
 mod conversation;
@@ -27,6 +28,7 @@ mod tmpfs;
 
 use std::time::Duration;
 
+pub use bucket::{BUCKET_SECRET, Bucket};
 #[cfg(feature = "otel")]
 pub use collector::Collector;
 pub use conversation::Conversation;

@@ -13,10 +13,11 @@ use moorage_protocol::checkpoint::Frame;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 
 use super::at;
+use super::mounts::Mounts;
 
 pub fn apply(root: &Path, changes: impl Read) -> io::Result<()> {
     let mut changes = BufReader::new(changes);
-    let mut buffer = Vec::new();
+    let (mut buffer, mut mounts) = (Vec::new(), Mounts::default());
     while !changes.fill_buf()?.is_empty() {
         let frame = read_frame(&mut changes, &mut buffer)?;
         let (Frame::Remove(path) | Frame::Directory(_, path) | Frame::File(_, path) | Frame::Symlink(path)) = frame
@@ -24,7 +25,12 @@ pub fn apply(root: &Path, changes: impl Read) -> io::Result<()> {
             return Err(ErrorKind::InvalidData.into());
         };
         let path = root.join(OsStr::from_bytes(path));
-        apply_one(frame, &path, &mut changes).map_err(at(&path))?;
+        // A save may have a mount point, or files from before the profile had the mount.
+        if !mounts.covers(&path) {
+            apply_one(frame, &path, &mut changes).map_err(at(&path))?;
+        } else if matches!(frame, Frame::File(..) | Frame::Symlink(_)) {
+            read_object(&mut changes, &mut io::sink())?;
+        }
     }
     Ok(())
 }

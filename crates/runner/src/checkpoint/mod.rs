@@ -2,10 +2,13 @@
 //! as the gateway says.
 
 mod apply;
+mod attributes;
 mod clone;
 mod ignored;
+mod mounts;
 mod objects;
 mod parallel;
+pub mod save;
 mod tree;
 mod walk;
 
@@ -19,7 +22,7 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
-use moorage_protocol::checkpoint::{CHUNK_BYTES, Checkpoint, ObjectId, Snapshot};
+use moorage_protocol::checkpoint::{CHUNK_BYTES, Checkpoint, ObjectId, Sizes, Snapshot};
 use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::files::Tree;
 use moorage_protocol::place;
@@ -84,7 +87,7 @@ async fn snapshot(State(cache): Shared, Json(with_workspace): Json<bool>) -> Res
         let home = of_home.run(&mut cache.home)?;
         let is_small = with_workspace && walk.entries + of_home.entries <= FEW_ENTRIES;
         let skipped = [walk.skipped, of_home.skipped].concat();
-        let snapshot = Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large };
+        let snapshot = Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large, sizes: Sizes::default() };
         cache.small = is_small.then(|| snapshot.clone());
         Ok(Json(snapshot))
     })
@@ -95,7 +98,7 @@ async fn send_objects(State(cache): Shared, Json(ids): Json<Vec<ObjectId>>) -> B
     blocking_body(move |writer| {
         let cache = cache.lock();
         let roots = [(Tree::Workspace.path(), &cache.workspace), (Tree::Home.path(), &cache.home)];
-        objects::send(&roots, &ids, BufWriter::with_capacity(2 * CHUNK_BYTES, writer))
+        objects::send(&roots, &[], &ids, BufWriter::with_capacity(2 * CHUNK_BYTES, writer))
     })
 }
 

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use moorage_protocol::checkpoint::{MAX_BYTES, MAX_ENTRIES, MAX_PATH_BYTES, MAX_SKIPPED, ObjectId};
+use moorage_protocol::checkpoint::{MAX_BYTES, MAX_ENTRIES, MAX_PATH_BYTES, MAX_SAVED_BYTES, MAX_SKIPPED, ObjectId};
 use rustix::fs::{CWD, FileType, OFlags, StatxAttributes};
 use rustix::io::Errno;
 
@@ -21,6 +21,8 @@ pub struct Walk<'a> {
     root: &'a Path,
     /// Says which paths below the root are no part of a checkpoint.
     is_excluded: fn(&Path) -> bool,
+    /// Whether the files that git ignores are included.
+    is_whole: bool,
     started: (i64, u32),
     pub entries: usize,
     pub bytes: u64,
@@ -33,7 +35,11 @@ pub struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub fn new(root: &'a Path, is_excluded: fn(&Path) -> bool) -> Self {
         let started = file_time_now();
-        Self { root, is_excluded, started, entries: 0, bytes: 0, has_ignored: false, skipped: Vec::new(), skips: 0 }
+        Self { root, is_excluded, is_whole: false, started, entries: 0, bytes: 0, has_ignored: false, skipped: Vec::new(), skips: 0 }
+    }
+
+    pub fn whole(root: &'a Path) -> Self {
+        Self { is_whole: true, ..Self::new(root, |_| false) }
     }
 
     /// Brings `cache` up to date, and returns the root's id. Nothing is read until the limits are known to hold.
@@ -67,7 +73,7 @@ impl<'a> Walk<'a> {
         };
         names.sort_unstable();
         let has = |name: &[u8]| names.binary_search_by(|it| (**it).cmp(name)).is_ok();
-        let own_repository = has(b".git").then(|| Repository::new(self.root.join(&*path)));
+        let own_repository = (has(b".git") && !self.is_whole).then(|| Repository::new(self.root.join(&*path)));
         let rules = rule_stamps(handle, has, self.started);
         let have_rules_changed = have_rules_changed || !are_settled(&rules) || directory.rules.as_ref() != Some(&rules);
         let repository = own_repository.as_ref().or(repository);
@@ -128,7 +134,7 @@ impl<'a> Walk<'a> {
             .map(|it| &it.name)
             .chain(directory.left_out.iter().map(|it| &it.0))
             .any(|name| &**name == b".git");
-        let own_repository = has_git.then(|| Repository::new(self.root.join(&*path)));
+        let own_repository = (has_git && !self.is_whole).then(|| Repository::new(self.root.join(&*path)));
         self.has_ignored |= directory.left_out.iter().any(|(_, reason)| *reason == Reason::Ignored);
         let count = directory.children.len();
         for old in std::mem::replace(&mut directory.children, Vec::with_capacity(count)) {
@@ -210,10 +216,10 @@ impl<'a> Walk<'a> {
             }
         };
         self.entries += 1;
-        if self.entries > MAX_ENTRIES || self.bytes > MAX_BYTES {
-            let (root, gibibytes) = (self.root.display(), MAX_BYTES >> 30);
-            let message =
-                format!("{root} has more than {MAX_ENTRIES} files or {gibibytes} GiB that git does not ignore");
+        let (max_bytes, which) = if self.is_whole { (MAX_SAVED_BYTES, "") } else { (MAX_BYTES, " that git does not ignore") };
+        if self.entries > MAX_ENTRIES || self.bytes > max_bytes {
+            let (root, gibibytes) = (self.root.display(), max_bytes >> 30);
+            let message = format!("{root} has more than {MAX_ENTRIES} files or {gibibytes} GiB{which}");
             return Err(io::Error::other(message));
         }
         Ok(Some(Node { name: name.into(), mode: stat.stx_mode & 0o777, content }))

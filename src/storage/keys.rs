@@ -1,0 +1,88 @@
+//! The secrets that are the same on every replica. They are in the bucket, and so apart from the database whose
+//! credentials the vault key encrypts. Each data directory has copies, which the gateway and the commands read.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+
+use super::{create, read};
+use crate::blob::Blobs;
+use crate::{access, egress, sandbox, vaults};
+
+struct Key {
+    file: &'static str,
+    /// If this variable is set, the file is not used.
+    variable: Option<&'static str>,
+    generate: fn() -> anyhow::Result<Vec<u8>>,
+}
+
+const KEYS: [Key; 5] = [
+    Key { file: access::ADMIN_KEY_FILE, variable: Some("MOORAGE_API_KEY"), generate: secret },
+    Key { file: access::LINK_KEY_FILE, variable: None, generate: secret },
+    Key { file: vaults::KEY_FILE, variable: Some(vaults::KEY_VARIABLE), generate: secret },
+    Key { file: egress::Authority::KEY_FILE, variable: None, generate: egress::Authority::generate_key },
+    Key { file: sandbox::IDENTITY_FILE, variable: None, generate: || Ok(sandbox::new_identity().into()) },
+];
+
+fn secret() -> anyhow::Result<Vec<u8>> {
+    Ok(format!("{}\n", access::secret()).into())
+}
+
+impl Key {
+    fn object(&self) -> String {
+        format!("keys/{}", self.file)
+    }
+
+    fn is_needed(&self) -> bool {
+        self.variable.and_then(|name| std::env::var(name).ok()).is_none_or(|value| value.trim().is_empty())
+    }
+
+    fn read_copy(&self, data_dir: &Path) -> anyhow::Result<Option<Vec<u8>>> {
+        let path = data_dir.join(self.file);
+        match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+}
+
+/// Copies the bucket's keys into the data directory. Those that it lacks are made first.
+pub async fn fetch(bucket: &Blobs, data_dir: &Path) -> anyhow::Result<()> {
+    for key in KEYS.iter().filter(|key| key.is_needed()) {
+        let shared = match read(bucket, &key.object()).await? {
+            Some(shared) => shared,
+            None => create(bucket, &key.object(), (key.generate)()?.into()).await?,
+        };
+        let path = data_dir.join(key.file);
+        match key.read_copy(data_dir)? {
+            Some(copy) if copy == shared => continue,
+            // It may be all that can decrypt another database.
+            Some(_) => {
+                let aside = path.with_added_extension(crate::store::now().to_string());
+                std::fs::rename(&path, &aside).with_context(|| format!("cannot move {}", path.display()))?;
+                tracing::warn!("the bucket has another {}; this one is now {}", key.file, aside.display());
+            }
+            None => {}
+        }
+        let write = || {
+            // A temporary file has mode 0600.
+            let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
+            file.write_all(&shared)?;
+            file.as_file().sync_all()?;
+            anyhow::Ok(file.persist(&path)?)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// Puts the data directory's keys into the bucket.
+pub async fn upload(bucket: &Blobs, data_dir: &Path) -> anyhow::Result<()> {
+    for key in &KEYS {
+        let Some(own) = key.read_copy(data_dir)? else { continue };
+        let shared = create(bucket, &key.object(), own.clone().into()).await?;
+        ensure!(shared == own, "`storage` has another {} already; choose another prefix", key.object());
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! The id that ties the database to the bucket that holds its objects.
+
+use super::sql::sql;
+use super::{Durability, Result, Store};
+use crate::blob::Storage;
+
+impl Store {
+    /// Call it before the store is cloned or used.
+    pub fn with_storage(self, storage: Storage) -> Self {
+        Self { values: storage.values.clone(), storage, ..self }
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    /// Whether other gateways may be writing the same blobs, so that unfinished work can be told from a crash's
+    /// leftovers only by its age.
+    pub fn shares_storage(&self) -> bool {
+        self.is_shared() && self.storage.is_bucket()
+    }
+
+    /// Whether no row names an object or needs the vault key.
+    pub async fn is_unused(&self) -> Result<bool> {
+        for table in ["sessions", "conversations", "files", "packs", "credentials", "environment_templates", "agents"] {
+            if self.row(sql!(format!("SELECT 1 FROM {table} LIMIT 1")), |_| Ok(())).await?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    pub async fn bucket_id(&self) -> Result<Option<String>> {
+        self.row(sql!("SELECT id FROM bucket"), |row| row.get("id")).await
+    }
+
+    /// Makes the id if there is none, and returns it.
+    pub async fn choose_bucket_id(&self) -> Result<String> {
+        let id = uuid::Uuid::new_v4().simple().to_string();
+        let insert = sql!("INSERT INTO bucket (one, id) VALUES (1, ?) ON CONFLICT DO NOTHING", id);
+        self.writer.write(vec![insert], Durability::Synced).await?;
+        Ok(self.bucket_id().await?.unwrap_or(id))
+    }
+}
