@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::access::{Keys, Signer, TICKET_LIFE, Tickets};
 use crate::api::{AppState, SIGN_IN_LIFE};
+use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::sandbox::Backend;
 use crate::saved_agents::SavedAgents;
@@ -20,17 +21,19 @@ pub async fn open(
     config: Arc<Config>,
     data_dir: &Path,
     store: Store,
+    cluster: Cluster,
     admin_key: &SecretString,
     backend: Arc<dyn Backend>,
 ) -> anyhow::Result<AppState> {
     let keys = Keys::load(store.clone(), admin_key).await?;
     let signer = Signer::open(data_dir, admin_key)?;
     let closing = CancellationToken::new();
-    let services = Services::new(config, data_dir, store.clone(), keys.clone(), backend);
+    let services = Services::new(config, data_dir, store.clone(), cluster.clone(), keys.clone(), backend);
     let webhooks = Webhooks::start(store.clone(), services.shared_config(), closing.clone());
     let sessions = Sessions::open(services).await?;
     let saved_agents = SavedAgents::new(store, sessions.vaults().cipher().clone());
     Ok(AppState {
+        cluster,
         sessions,
         saved_agents,
         update_locks: Arc::default(),

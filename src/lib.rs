@@ -11,6 +11,7 @@ pub mod blob;
 mod capacity;
 pub mod checkpoint;
 pub mod cli;
+pub mod cluster;
 pub mod config;
 pub mod console;
 pub mod day;

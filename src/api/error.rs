@@ -117,7 +117,7 @@ impl ApiError {
             | Code::InvalidOutput
             | Code::OutputTooLarge
             | Code::SandboxLost => StatusCode::BAD_GATEWAY,
-            Code::SandboxUnavailable | Code::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Code::SandboxUnavailable | Code::ShuttingDown | Code::ReplicaUnavailable => StatusCode::SERVICE_UNAVAILABLE,
             Code::TurnTimeout => StatusCode::GATEWAY_TIMEOUT,
             Code::StorageFull => StatusCode::INSUFFICIENT_STORAGE,
         }

@@ -41,6 +41,7 @@ use tokio_util::sync::CancellationToken;
 pub use usage::{UsageQuery, UsageReport};
 
 use crate::access::{Keys, Signer, Tickets};
+use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::id::SessionId;
 use crate::keyed_lock::KeyedLock;
@@ -51,6 +52,7 @@ use crate::webhook::Webhooks;
 /// What handlers work with.
 #[derive(Clone)]
 pub struct AppState {
+    pub cluster: Cluster,
     pub sessions: Sessions,
     pub saved_agents: SavedAgents,
     /// Orders the requests that read and then change a saved agent or a session, by its id.

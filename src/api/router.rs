@@ -1,6 +1,6 @@
 //! Every route, and the specification that is generated from them.
 
-use axum::extract::{OriginalUri, Request};
+use axum::extract::{OriginalUri, Request, State};
 use axum::http::{HeaderValue, Method};
 use axum::{Router, middleware};
 use moorage_protocol::failure::{Code, Failure};
@@ -45,6 +45,7 @@ fn keyed() -> OpenApiRouter<AppState> {
 fn open() -> OpenApiRouter<AppState> {
     OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(health))
+        .routes(routes!(readiness))
         .merge(links::open())
         .merge(sign_in::open())
         .merge(sessions::ticketed())
@@ -106,6 +107,18 @@ struct Healthy {
 #[utoipa::path(get, path = "/healthz", tag = "gateway", security(()), responses((status = 200, body = Healthy)))]
 async fn health() -> axum::Json<Healthy> {
     axum::Json(Healthy { status: "ok", version: moorage_protocol::VERSION })
+}
+
+/// Whether the gateway should be sent requests
+///
+/// A replica should not while it is out of touch with its database.
+#[utoipa::path(get, path = "/readyz", tag = "gateway", security(()),
+    responses((status = 200, body = Healthy), (status = 503, body = ErrorBody)))]
+async fn readiness(State(state): State<AppState>) -> Result<axum::Json<Healthy>, ApiError> {
+    if !state.cluster.is_in_touch() {
+        return Err(Failure::new(Code::ReplicaUnavailable, "The gateway cannot reach its database.").into());
+    }
+    Ok(health().await)
 }
 
 async fn no_route(request: Request) -> ApiError {

@@ -95,7 +95,7 @@ async fn open(config: Arc<Config>, data_dir: &Path, store: Store, address: Socke
     if std::env::var_os("MOORAGE_API_KEY").is_none() {
         tracing::info!("the admin key is in {}", data_dir.join("admin.key").display());
     }
-    crate::app::open(config, data_dir, store, &admin_key, backend).await
+    crate::app::open(config, data_dir, store, crate::cluster::Cluster::alone(), &admin_key, backend).await
 }
 
 async fn reload_on(mut hangup: Signal, mut places: Places, sessions: Sessions) {

@@ -29,6 +29,7 @@ struct File {
     sandbox: Sandbox,
     sessions: Sessions,
     webhooks: Webhooks,
+    replica: super::Replica,
     providers: BTreeMap<String, provider::Written>,
     remotes: BTreeMap<String, Remote>,
     agents: BTreeMap<String, Agent>,
@@ -76,6 +77,7 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
     });
     file.sessions.workspace_roots.iter_mut().for_each(|root| paths.settle(root));
     file.webhooks.network.check().map_err(at(&["webhooks", "network"]))?;
+    file.replica.settle(env).map_err(at(&["replica", "address"]))?;
 
     let listen = file.listen.unwrap_or_else(|| LISTEN.into());
     if listen.trim().trim_end_matches('/').rsplit_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_err()) {
@@ -157,6 +159,7 @@ fn read(text: &str, paths: &Paths, env: Env) -> Result<Config, Mistake> {
         sandbox: file.sandbox,
         sessions: file.sessions,
         webhooks: file.webhooks,
+        replica: file.replica,
         providers,
         agents,
         images,

@@ -16,6 +16,7 @@ mod price;
 mod profile;
 mod provider;
 mod reload;
+mod replica;
 mod repos;
 mod roles;
 mod sandbox;
@@ -44,6 +45,7 @@ pub use overlay::{InitialFile, Overlay, Packages, ServerCredential, SetupCommand
 pub use price::{Price, Prices};
 pub use profile::{Choice, DEFAULT_APPROVAL_TIMEOUT, Profile};
 pub use provider::{Credential, Provider};
+pub use replica::Replica;
 pub use repos::{Author, Remote, Repo, RepoUrl};
 pub use sandbox::{Backend, Image, Limits, Mount, Sandbox};
 pub use secret::Secret;
@@ -69,6 +71,7 @@ pub struct Config {
     pub sandbox: Sandbox,
     pub sessions: Sessions,
     pub webhooks: Webhooks,
+    pub replica: Replica,
     pub providers: BTreeMap<String, Arc<Provider>>,
     pub agents: BTreeMap<String, Agent>,
     pub images: BTreeMap<String, Image>,

@@ -12,6 +12,7 @@ impl Config {
             ("cors_origins", keep(&mut self.cors_origins, &running.cors_origins)),
             ("database", keep(&mut self.database, &running.database)),
             ("storage", keep(&mut self.storage, &running.storage)),
+            ("replica", keep(&mut self.replica, &running.replica)),
             ("sandbox.backend", keep(backend, &running.sandbox.backend)),
             ("sandbox.socket", keep(socket, &running.sandbox.socket)),
             ("sandbox.base_image", keep(base_image, &running.sandbox.base_image)),

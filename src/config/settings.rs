@@ -100,6 +100,10 @@ pub const SETTINGS: &[Setting] = &[
     value("s3.access_key_id", TEXT, r#""${MY_KEY_ID}""#, Secret),
     value("s3.secret_access_key", TEXT, r#""${MY_SECRET_KEY}""#, Secret),
 
+    table("replica", r#"listen = "0.0.0.0:8421""#),
+    value("replica.listen", "an IP address with a port, in quotes", r#""0.0.0.0:8421""#, Plain),
+    value("replica.address", "a host with a port, in quotes", r#""10.0.0.5:8421""#, Plain),
+
     table("webhooks", r#"network = ["hooks.example.com"]"#),
     value("webhooks.network", NETWORK, r#"["hooks.example.com"]"#, Plain),
 

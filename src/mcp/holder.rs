@@ -98,7 +98,7 @@ impl HolderDir {
             let backend = if bubblewrap { Backend::Bubblewrap } else { Backend::Auto };
             let settings = config::Sandbox { backend, socket, ..Default::default() };
             let backend = sandbox::open(&settings, &self.path).await?;
-            for (_, sandbox) in backend.adopt().await? {
+            for (_, sandbox) in backend.adopt_all().await? {
                 sandbox.stop().await?;
             }
             backend.erase(&session).await?;

@@ -25,6 +25,11 @@ impl Digest {
         Self::of(kind, digests.into_iter().map(Self::bytes))
     }
 
+    /// The name of the lock that orders the requests which have this history, or may be retries of one another.
+    pub fn lock_name(self) -> String {
+        format!("routing {:032x}", self.0)
+    }
+
     pub fn bytes(self) -> [u8; 16] {
         self.0.to_be_bytes()
     }

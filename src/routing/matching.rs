@@ -70,7 +70,7 @@ pub struct MatchDetails {
 }
 
 /// How the client's record of a turn differs from the stored one. From then on, the client's record counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ClientCorrection {
     pub exchange: Exchange,
     /// The [`visible_len`] of the part of the reply that the client has, if it lacks the rest.

@@ -45,6 +45,8 @@ pub trait Process: Send + Sync + 'static {
 pub enum Signal {
     Term,
     Kill,
+    /// Another gateway listens at the runner's socket.
+    Reconnect,
 }
 
 pub struct Handle<P> {
@@ -103,6 +105,11 @@ impl<P: Process> Sandbox for Handle<P> {
         let (stream, _) = self.listener.accept().await?;
         self.ready.store(true, Ordering::Relaxed);
         Ok(git::synced(stream, &self.git))
+    }
+
+    async fn take_over(&self, _fence: i64) {
+        let told = self.process.signal(Signal::Reconnect).await;
+        told.unwrap_or_else(|error| tracing::warn!("cannot tell the runner of its new gateway: {error:#}"));
     }
 
     async fn exited(&self) -> Exit {

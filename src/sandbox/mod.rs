@@ -132,8 +132,21 @@ pub trait Backend: Send + Sync {
         anyhow::bail!("attaching to a container needs Docker or Podman, and sandboxes run on {}", self.describe())
     }
 
-    /// The sandboxes that an earlier gateway left in this data directory, running or ended.
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>>;
+    /// The sessions that have a sandbox, running or ended, or what is left of one.
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>>;
+
+    /// Takes over a sandbox that another gateway has started. If only remains of it are there, they are removed.
+    async fn adopt(&self, session: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>>;
+
+    /// Takes over all that an earlier gateway has left.
+    async fn adopt_all(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+        let mut adopted = Vec::new();
+        for session in self.list().await? {
+            let sandbox = self.adopt(&session).await?;
+            adopted.extend(sandbox.map(|sandbox| (session, sandbox)));
+        }
+        Ok(adopted)
+    }
 
     /// Deletes the files of a session that has no sandbox. A workspace that the user named is left alone.
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()>;
@@ -144,6 +157,9 @@ pub trait Backend: Send + Sync {
 pub trait Sandbox: Send + Sync {
     /// Waits for the runner's next connection. Safe to cancel.
     async fn accept(&self) -> std::io::Result<Box<dyn Stream>>;
+
+    /// Makes the runner give up its link to a replica that may still be alive. `fence` is that of this one's lease.
+    async fn take_over(&self, _fence: i64) {}
 
     /// Waits, without polling, until the sandbox has ended. Safe to cancel and to repeat.
     async fn exited(&self) -> Exit;

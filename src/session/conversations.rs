@@ -13,8 +13,8 @@ use serde_json::Value;
 
 use super::{Sessions, Target, TurnStream, errors};
 use crate::access::Caller;
+use crate::cluster::Lock;
 use crate::id::{ConversationId, SessionId};
-use crate::keyed_lock::ExclusiveGuard;
 use crate::printable::quote;
 use crate::store::{ConversationRecord, ItemEntry, SessionRecord, Turn, now};
 
@@ -30,7 +30,7 @@ pub struct Conversation {
     session: Option<SessionRecord>,
     is_busy: bool,
     unlisted: VecDeque<Turn>,
-    _lock: ExclusiveGuard,
+    _lock: Lock,
 }
 
 /// A turn that has ended, and whose reply is not among the items yet.
@@ -58,7 +58,7 @@ impl Sessions {
     pub async fn open_conversation(&self, caller: &Caller, id: &str) -> Result<Conversation, Failure> {
         let unknown = || Failure::new(Code::NotFound, format!("There is no conversation {}.", quote(id)));
         let id = ConversationId::parse(id).ok_or_else(unknown)?;
-        let lock = self.conversation_locks.exclusive((caller.id().clone(), id.clone())).await;
+        let lock = self.cluster().lock(&format!("conversation {} {id}", caller.id())).await?;
         let mut conversation = Conversation {
             record: self.store().conversation(caller.id(), &id).await?.ok_or_else(unknown)?,
             entries: self.store().item_entries(&id).await?,

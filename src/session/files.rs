@@ -110,7 +110,7 @@ impl Sessions {
         owner: &SessionId,
     ) -> Result<Snapshot, Failure> {
         // A runner sends objects from its latest walk, so no other walk may come in between.
-        let _lock = self.walk_locks.exclusive(session.id.clone()).await;
+        let _lock = self.cluster().lock(&format!("walk {}", session.id)).await?;
         let with_workspace = profile::workspace_kind(&self.config(), session) != WorkspaceKind::ReadOnly;
         self.objects(session).take_after(last, link, owner, with_workspace).await
     }

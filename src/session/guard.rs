@@ -16,7 +16,7 @@ use super::registry::MailboxSender;
 pub const TRANSFER_STALL: Duration = Duration::from_mins(2);
 
 /// Why someone wants a session's runner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 pub enum RunnerAccess {
     /// To look at it, if it is running already.
     Peek,
@@ -63,7 +63,7 @@ impl RunnerAccess {
 /// The link to a runner. The session does not hibernate while this is held.
 pub struct RunnerGuard {
     pub link: RunnerClient,
-    /// Where to report the release.
+    /// Where to report the release. A guard from another replica has none, and is released when its link closes.
     pub(super) release: Option<(MailboxSender, GuardId)>,
 }
 

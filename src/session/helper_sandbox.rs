@@ -23,6 +23,7 @@ impl Sessions {
         cloning: Option<Cloning>,
         work: impl FnOnce(RunnerClient) -> F,
     ) -> Result<(), Failure> {
+        let _lease = self.cluster().lease(id).await?;
         let spec = Spec { cloning, ..Spec::helper(id, profile) };
         run_helper(&*self.services.backend, &spec, |link| within_limit(work(link))).await
     }

@@ -84,7 +84,7 @@ impl Sessions {
         if let Some(key) = &options.idempotency_key {
             let key = request_digest(&session.id, key);
             let body = Digest::of("message body", [serde_json::to_vec(&record.content).map_err(Failure::internal)?]);
-            _lock = Some(self.routing_locks.exclusive(key).await);
+            _lock = Some(self.cluster().lock(&key.lock_name()).await?);
             match self.store().message_for_request(key, body).await? {
                 Some((id, true)) => return Ok(id),
                 Some((_, false)) => {

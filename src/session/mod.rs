@@ -3,6 +3,7 @@
 //! Each session that is in use has one [`task`], which runs its state [`machine`]. Everything that changes a session is
 //! a message to that task.
 
+mod adoption;
 mod agent_change;
 mod approvals;
 mod attachments;
@@ -44,6 +45,7 @@ mod push;
 mod query;
 mod registry;
 mod reload;
+mod remote;
 mod repos;
 mod request;
 mod resend;
@@ -96,14 +98,14 @@ use self::machine::SlotKind;
 use crate::access::{Caller, Keys};
 use crate::capacity::Capacity;
 use crate::checkpoint::Checkpoints;
+use crate::cluster::Cluster;
 use crate::config::{Config, SharedConfig};
 use crate::egress::ProviderClients;
 use crate::files::Files;
-use crate::id::{ConversationId, KeyId, SessionId};
+use crate::id::SessionId;
 use crate::keyed_lock::KeyedLock;
 use crate::memory::Memory;
 use crate::repo::Uploads;
-use crate::routing::Digest;
 use crate::sandbox::Backend;
 use crate::spending::Spending;
 use crate::store::Store;
@@ -120,17 +122,14 @@ pub struct Sessions {
     logs: Arc<event_log::EventLogs>,
     clients: Arc<turn_stream::Clients>,
     changes: changes::Announcer,
-    /// Orders the requests that have the same history, or that may be retries of one another.
-    routing_locks: Arc<KeyedLock<Digest>>,
-    conversation_locks: Arc<KeyedLock<(KeyId, ConversationId)>>,
+    /// `None` in a gateway that is alone.
+    mirrors: Option<Arc<dyn event_log::StartMirror>>,
+    /// Held while a turn or a message that another replica has sent is being stored.
+    command_locks: Arc<KeyedLock<String>>,
     checkpoints: Checkpoints,
     files: Files,
-    /// Held while a session's runner walks its files and sends them.
-    walk_locks: Arc<KeyedLock<SessionId>>,
-    /// The same for a save, which the runner keeps apart from its checkpoints.
+    /// Held while a session's runner walks all its files for a save, which it keeps apart from its checkpoints.
     save_locks: Arc<KeyedLock<SessionId>>,
-    /// Held while a coordinator's delegates are started, changed or stopped.
-    delegation_locks: Arc<KeyedLock<SessionId>>,
     /// One for each recipe.
     template_locks: Arc<KeyedLock<String>>,
     has_new_template: Arc<tokio::sync::Notify>,
@@ -144,6 +143,7 @@ pub struct Services {
     config: SharedConfig,
     data_dir: PathBuf,
     store: Store,
+    cluster: Cluster,
     keys: Keys,
     vaults: Vaults,
     spending: Spending,
@@ -175,7 +175,14 @@ struct Limits {
 }
 
 impl Services {
-    pub fn new(config: Arc<Config>, data_dir: &Path, store: Store, keys: Keys, backend: Arc<dyn Backend>) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        data_dir: &Path,
+        store: Store,
+        cluster: Cluster,
+        keys: Keys,
+        backend: Arc<dyn Backend>,
+    ) -> Self {
         let tasks = TaskTracker::new();
         Self {
             config: SharedConfig::new(config),
@@ -183,6 +190,7 @@ impl Services {
             data_dir: data_dir.to_owned(),
             vaults: Vaults::new(store.clone(), data_dir),
             store,
+            cluster,
             keys,
             backend,
             sandbox_locks: KeyedLock::default(),
@@ -239,6 +247,7 @@ impl Sessions {
     pub async fn open(services: Services) -> anyhow::Result<Self> {
         let sessions = Self::new(services)?;
         sessions.recover().await?;
+        sessions.serve_peers();
         sessions.start_upkeep();
         sessions.start_scratch_upkeep();
         sessions.pool.renew(&sessions);
@@ -254,10 +263,8 @@ impl Sessions {
         Ok(Self {
             checkpoints: Checkpoints::new(services.store.clone()),
             files: Files::new(services.store.clone()),
-            conversation_locks: Arc::default(),
-            walk_locks: Arc::default(),
             save_locks: Arc::default(),
-            delegation_locks: Arc::default(),
+            mirrors: remote::Mirrors::of(&services),
             template_locks: Arc::default(),
             has_new_template: Arc::default(),
             environment_locks: Arc::default(),
@@ -269,12 +276,16 @@ impl Sessions {
             logs: Arc::default(),
             clients: Arc::default(),
             changes: changes::Announcer::default(),
-            routing_locks: Arc::default(),
+            command_locks: Arc::default(),
         })
     }
 
     fn store(&self) -> &Store {
         &self.services.store
+    }
+
+    fn cluster(&self) -> &Cluster {
+        &self.services.cluster
     }
 
     /// The config as it is now. A reload may replace it.

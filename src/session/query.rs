@@ -100,6 +100,7 @@ impl Sessions {
     }
 
     pub(super) fn reader(&self, session: &SessionId, turn: Option<&TurnId>, pace: Pace, after: i64) -> EventReader {
-        EventReader::new(self.logs.of(session), self.store().clone(), session.clone(), turn.cloned(), pace, after)
+        let (log, store) = (self.logs.of(session), self.store().clone());
+        EventReader::new(log, store, self.mirrors.clone(), session.clone(), turn.cloned(), pace, after)
     }
 }

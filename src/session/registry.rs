@@ -61,6 +61,12 @@ impl Mailbox {
         }
         is_empty
     }
+
+    /// Takes the mailbox out of the registry, and returns what it holds.
+    pub fn into_inputs(mut self) -> Vec<Input> {
+        self.registry.0.lock().remove(&self.id);
+        std::iter::from_fn(|| self.inputs.try_recv().ok()).collect()
+    }
 }
 
 impl Drop for Mailbox {

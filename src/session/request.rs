@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::{Message, Settings};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::continuation;
 use crate::access::Caller;
 use crate::config::{Author, Choice, Repo};
-use crate::id::SessionId;
+use crate::id::{KeyId, SessionId};
 use crate::routing::{Digest, RetrySignal, Scope};
 use crate::store::SessionSpec;
 use crate::telemetry::TraceContext;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TurnRequest {
     /// `PROFILE` or `PROFILE/MODEL`, as the client wrote it.
     pub model: String,
@@ -43,7 +44,7 @@ pub struct TurnRequest {
 }
 
 /// Which session the client wants.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
     /// Whichever the history belongs to.
     ByHistory,
@@ -65,9 +66,10 @@ impl Target {
 }
 
 /// What tells a retry from a new request.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Retry {
     /// A hash of the request's route and body.
+    #[serde(with = "hash_bytes")]
     pub body: blake3::Hash,
     pub idempotency_key: Option<String>,
     /// Whether the client says that it has sent this before.
@@ -75,7 +77,7 @@ pub struct Retry {
 }
 
 /// How the client gets the reply, which also decides what happens when it disconnects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delivery {
     /// Piece by piece. Without its client, the turn is interrupted after `disconnect_grace`.
     Stream,
@@ -111,7 +113,7 @@ impl TurnRequest {
 }
 
 /// What makes a turn one of several choices.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Sibling {
     pub index: usize,
     /// None for the choice that is started first.
@@ -119,7 +121,7 @@ pub struct Sibling {
 }
 
 /// What the sessions of one request's choices have in common.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Family {
     /// With one root, equal choices are no tie.
     pub root: SessionId,
@@ -145,6 +147,41 @@ pub struct AuthorizedRequest {
     pub trace: TraceContext,
     /// The index of the first new message.
     input_start: usize,
+}
+
+/// An [`AuthorizedRequest`] on its way to another replica, with names in place of what is in this one's memory.
+#[derive(Serialize, Deserialize)]
+pub struct ForwardedRequest {
+    pub key: KeyId,
+    pub profile: String,
+    pub model: Option<String>,
+    turn: TurnRequest,
+    scope: Scope,
+    retry_key: Digest,
+    body: Digest,
+    sibling: Option<Sibling>,
+    is_continuation: bool,
+    is_typed: bool,
+    input_start: usize,
+}
+
+impl ForwardedRequest {
+    pub fn authorized(self, caller: Caller, choice: Choice, trace: TraceContext) -> AuthorizedRequest {
+        let Self { turn, scope, retry_key, body, sibling, is_continuation, is_typed, input_start, .. } = self;
+        AuthorizedRequest {
+            turn,
+            caller,
+            choice,
+            scope,
+            retry_key,
+            body,
+            sibling,
+            is_continuation,
+            is_typed,
+            trace,
+            input_start,
+        }
+    }
 }
 
 impl AuthorizedRequest {
@@ -176,6 +213,22 @@ impl AuthorizedRequest {
             caller: caller.clone(),
             choice,
             turn,
+        }
+    }
+
+    pub fn forwarded(&self) -> ForwardedRequest {
+        ForwardedRequest {
+            key: self.caller.id().clone(),
+            profile: self.choice.profile.name.clone(),
+            model: self.choice.model.clone(),
+            turn: self.turn.clone(),
+            scope: self.scope,
+            retry_key: self.retry_key,
+            body: self.body,
+            sibling: self.sibling.clone(),
+            is_continuation: self.is_continuation,
+            is_typed: self.is_typed,
+            input_start: self.input_start,
         }
     }
 
@@ -239,5 +292,17 @@ impl AuthorizedRequest {
     /// Whether its session is deleted as soon as the reply is delivered. An `Idempotency-Key` must still find the reply.
     pub fn deletes_session(&self) -> bool {
         self.turn.target.is_one_shot() && self.turn.retry.idempotency_key.is_none()
+    }
+}
+
+mod hash_bytes {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(hash: &blake3::Hash, serializer: S) -> Result<S::Ok, S::Error> {
+        hash.as_bytes().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<blake3::Hash, D::Error> {
+        Deserialize::deserialize(deserializer).map(blake3::Hash::from_bytes)
     }
 }

@@ -6,7 +6,6 @@ use moorage_protocol::turn::Message;
 use super::machine::Input;
 use super::{Rewind, RewindTarget, RunnerAccess, SendOptions, Sessions, profile};
 use crate::access::Caller;
-use crate::routing::Digest;
 use crate::store::{MessageRecord, SessionRecord};
 
 #[derive(Debug)]
@@ -50,7 +49,7 @@ impl Sessions {
         self.check_sendable(caller, session, &messages)?;
 
         // A repeated request must not rewind the turn that the first has started.
-        let _lock = self.routing_locks.exclusive(Digest::of("resend", [id.as_str()])).await;
+        let _lock = self.cluster().lock(&format!("resend {id}")).await?;
         if let Some(key) = &options.idempotency_key
             && self.has_message(id, key).await?
         {

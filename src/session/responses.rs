@@ -55,7 +55,7 @@ impl Sessions {
             sessions.call(&session.id, |responder| Input::Interrupt(Some(id.clone()), responder)).await?;
             sessions.store().hide_turn(&session.id, &id).await?;
             sessions.changes.announce(&session);
-            sessions.logs.of(&session.id).forget_stored();
+            sessions.forget_stored_events(&session.id);
             sessions.erase_deleted_turns(&session.id).await
         })
         .await

@@ -93,7 +93,7 @@ impl Sessions {
             return self.submit_unknown(request).await;
         };
         // Requests with the same history choose one after the other, so that each gets a session of its own.
-        let _lock = self.routing_locks.exclusive(query.point()).await;
+        let _lock = self.cluster().lock(&query.point().lock_name()).await?;
         let (point, origin) = match self.decide_among_agents(request, &query).await? {
             Decision::Continue { session, turn, fit } => {
                 let record = self.store().session(&session).await?.ok_or(SubmitError::Moved)?;

@@ -24,6 +24,7 @@ use super::scratch::{Progress, WorkingCopy};
 use super::secrets::OwnSecrets;
 use super::{Services, Sessions, grants, profile, reload, secrets};
 use crate::access::Caller;
+use crate::cluster::Lease;
 use crate::config::{Config, Profile};
 use crate::egress::{Authority, GitProxy, Grant, ModelProxy, NetworkProxy, Recorder, system_resolver};
 use crate::sandbox::{CONNECT_PATIENCE, Sandbox, Spec};
@@ -98,6 +99,7 @@ impl LiveSandbox {
             sandbox: adopted,
             handle: handle.clone(),
             link: None,
+            lease: None,
         };
         let supervisor = AbortOnDropHandle::new(tokio::spawn(Box::pin(supervisor.run(warm)).in_current_span()));
         Self {
@@ -231,6 +233,8 @@ struct SandboxSupervisor {
     sandbox: Option<Arc<dyn Sandbox>>,
     handle: Arc<OnceLock<Arc<dyn Sandbox>>>,
     link: Option<RunnerClient>,
+    /// A warm sandbox has no task that would hold this.
+    lease: Option<Lease>,
 }
 
 impl SandboxSupervisor {
@@ -246,6 +250,7 @@ impl SandboxSupervisor {
             let _ = self.events.send(SandboxEvent::Exited(exit)).await;
         };
         stop.run_until_cancelled(supervise).await;
+        self.services.cluster.in_touch().await;
         let mut servers = None;
         if let Some(link) = self.link.as_ref().filter(|_| !self.profile.servers().is_empty() || self.session.spec.is_attached) {
             servers = timeout(LAST_OUTPUT_PATIENCE, link.mcp_status(StatusQuery::ALL)).await.ok().and_then(Result::ok);
@@ -260,13 +265,14 @@ impl SandboxSupervisor {
 
     /// Ends when the sandbox does.
     async fn supervise(&mut self) -> anyhow::Result<Exit> {
+        self.lease = Some(self.services.cluster.lease(&self.session.id).await?);
         // This comes first, so that an adopted sandbox is saved whatever else fails.
         let mut spec = profile::sandbox(&self.session, &self.profile, None);
         self.working_copy =
             WorkingCopy::open(&self.sessions, self.progress.clone(), spec.clone(), self.sandbox.is_some()).await?;
         let owner = self.grant.borrow().owner.clone();
         owner.iter().try_for_each(|owner| grants::check(owner, &self.session, &self.session.profile))?;
-        let Services { data_dir, backend, .. } = &*self.services;
+        let Services { data_dir, backend, cluster, .. } = &*self.services;
         let config = self.config.clone();
         let installed = install::ensure(&self.profile.agent, &config.agent(&self.profile.agent), data_dir).await?;
         let (own_config, own_profile) = (config.clone(), self.profile.clone());
@@ -278,6 +284,7 @@ impl SandboxSupervisor {
                 let _ = self.events.send(SandboxEvent::Observed(event)).await;
             }
         }
+        cluster.in_touch().await;
         let sandbox = match &self.sandbox {
             Some(adopted) => adopted.clone(),
             None => backend.start(&Spec { agent: installed.mount.clone(), ..spec }).await?,
@@ -292,6 +299,7 @@ impl SandboxSupervisor {
         let mut last_entry = self.session.status.journal.unsigned_abs();
         let mut settings = self.settings.clone();
         loop {
+            cluster.in_touch().await;
             let link = match in_time(&*sandbox, sandbox.accept()).await? {
                 Ok(stream) => RunnerClient::new(stream?, routes.clone()),
                 Err(exit) => return Ok(exit),

@@ -17,7 +17,7 @@ use tracing::Instrument;
 
 use super::attachments::Attachments;
 use super::dispatch::{Offer, TurnDispatcher};
-use super::event_log::EventLog;
+use super::event_log::{EventLog, LogWriter};
 use super::machine::{
     ActiveTurn, Effect, Input, LastOutput, Machine, Now, Origin, Phase, Preparation, SessionState, SlotClass, SlotKind,
 };
@@ -27,6 +27,7 @@ use super::trace::SessionTrace;
 use super::{Delivery, RunnerGuard, Sessions, errors, profile};
 use crate::access::Caller;
 use crate::capacity::{Slot, Standing};
+use crate::cluster::Lease;
 use crate::id::SessionId;
 use crate::sandbox::Sandbox;
 use crate::store::{SessionRecord, State, Turn, now};
@@ -53,7 +54,7 @@ impl Sessions {
         let Some(mailbox) = self.registry.send(id, input) else { return };
         let (sessions, session) = (self.clone(), id.clone());
         self.spawn_task(id, async move {
-            match Task::load(sessions, &session, mailbox, adopted).await {
+            match sessions.open_task(&session, mailbox, adopted).await {
                 Ok(Some(task)) => task.run().await,
                 Ok(None) => {}
                 Err(failure) => tracing::error!("cannot load the session: {failure}"),
@@ -61,12 +62,34 @@ impl Sessions {
         });
     }
 
+    /// If another replica owns the session, that gets what is in the mailbox.
+    async fn open_task(
+        &self,
+        id: &SessionId,
+        mailbox: Mailbox,
+        mut adopted: Option<Arc<dyn Sandbox>>,
+    ) -> Result<Option<Task>, Failure> {
+        let Some(lease) = self.cluster().try_lease(id).await? else {
+            mailbox.into_inputs().into_iter().for_each(|input| self.forward(id, input));
+            return Ok(None);
+        };
+        if lease.is_inherited() {
+            adopted = Box::pin(self.inherit(id, &lease)).await.map_err(Failure::internal)?;
+        }
+        let task = Task::load(self.clone(), id, mailbox, lease.clone(), adopted).await?;
+        lease.settle().await.map(|()| task)
+    }
+
     /// Starts the task of a new session. No other input can reach it before `first`.
     pub(super) fn launch(&self, session: UnstoredSession, owner: Caller, first: Input) {
-        let id = session.record.id.clone();
-        if let Some(mailbox) = self.registry.send(&id, first) {
-            self.spawn_task(&id, Task::for_new_session(self.clone(), session, owner, mailbox).run());
-        }
+        let (sessions, id) = (self.clone(), session.record.id.clone());
+        let Some(mailbox) = self.registry.send(&id, first) else { return };
+        self.spawn_task(&id, async move {
+            match sessions.cluster().lease(&session.record.id).await {
+                Ok(lease) => Task::for_new_session(sessions, session, owner, mailbox, lease).run().await,
+                Err(failure) => tracing::error!("cannot start the session: {failure}"),
+            }
+        });
     }
 
     fn spawn_task(&self, id: &SessionId, task: impl Future<Output = ()> + Send + 'static) {
@@ -127,6 +150,8 @@ struct Task {
     interrupt: CancellationToken,
     /// Hands the dispatcher messages for its turn. The inbox's limit bounds it.
     offers: Option<mpsc::UnboundedSender<Offer>>,
+    _log_writer: LogWriter,
+    _lease: Lease,
 }
 
 fn current_time() -> Now {
@@ -134,10 +159,13 @@ fn current_time() -> Now {
 }
 
 impl Task {
-    fn new(sessions: Sessions, owner: Caller, machine: Machine, mailbox: Mailbox) -> Self {
+    fn new(sessions: Sessions, owner: Caller, machine: Machine, mailbox: Mailbox, lease: Lease) -> Self {
+        let log = sessions.logs.of(&machine.state().session.id);
         Self {
-            log: sessions.logs.of(&machine.state().session.id),
             trace: SessionTrace::new_if_enabled(),
+            _log_writer: log.claim_for_task(),
+            _lease: lease,
+            log,
             sessions,
             owner,
             machine,
@@ -155,7 +183,13 @@ impl Task {
         }
     }
 
-    fn for_new_session(sessions: Sessions, session: UnstoredSession, owner: Caller, mailbox: Mailbox) -> Self {
+    fn for_new_session(
+        sessions: Sessions,
+        session: UnstoredSession,
+        owner: Caller,
+        mailbox: Mailbox,
+        lease: Lease,
+    ) -> Self {
         let UnstoredSession { record, point, preparation, warm } = session;
         let origin = match (&warm, preparation) {
             (Some(_), preparation) => Origin::Warm(preparation),
@@ -164,7 +198,7 @@ impl Task {
         };
         let state = SessionState::new(record, point.as_ref());
         let machine = Machine::new(sessions.services.config.get(), state, None, origin, current_time());
-        Self { sandbox: warm, ..Self::new(sessions, owner, machine, mailbox) }
+        Self { sandbox: warm, ..Self::new(sessions, owner, machine, mailbox, lease) }
     }
 
     /// Returns `None` if the session does not exist, or is another process's to run.
@@ -172,6 +206,7 @@ impl Task {
         sessions: Sessions,
         id: &SessionId,
         mailbox: Mailbox,
+        lease: Lease,
         adopted: Option<Arc<dyn Sandbox>>,
     ) -> Result<Option<Self>, Failure> {
         let (services, config) = (sessions.services.clone(), sessions.config());
@@ -219,7 +254,7 @@ impl Task {
         let origin = if sandbox.is_some() { Origin::Adopted } else { Origin::Stopped };
         let state = SessionState { messages, ..SessionState::stored(session, head, last, unfinished) };
         let machine = Machine::new(config, state, active, origin, current_time());
-        Ok(Some(Self { sandbox, live_slot, ..Self::new(sessions, owner, machine, mailbox) }))
+        Ok(Some(Self { sandbox, live_slot, ..Self::new(sessions, owner, machine, mailbox, lease) }))
     }
 
     async fn run(mut self) {
@@ -452,6 +487,7 @@ impl Task {
         let (id, has_row) = (state.session.id.clone(), !state.is_new());
         let erase = async move {
             sessions.delete_delegates(&id).await?;
+            sessions.cluster().in_touch().await;
             // The files go first. If the gateway dies in between, the session is still there to be deleted again.
             sessions.services.erase_files(&id).await.map_err(Failure::internal)?;
             if has_row && let Some(ancestor) = sessions.store().delete_session(&id).await? {

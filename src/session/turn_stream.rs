@@ -10,9 +10,8 @@ use moorage_protocol::turn::{Event, Outcome};
 use parking_lot::Mutex;
 
 use super::event_log::{EventReader, Pace};
-use super::machine::Input;
 use super::request::AuthorizedRequest;
-use super::{Sessions, errors};
+use super::{Delivery, Sessions, errors};
 use crate::id::SessionId;
 use crate::store::{Turn, now};
 
@@ -24,6 +23,10 @@ impl Clients {
     pub fn has_any(&self, turn: &TurnId) -> bool {
         self.0.lock().contains_key(turn)
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
 }
 
 /// Counts as a client of a turn until it is dropped.
@@ -31,7 +34,7 @@ pub struct Client {
     sessions: Sessions,
     session: SessionId,
     turn: TurnId,
-    is_background: bool,
+    delivery: Delivery,
     deletes_session: bool,
 }
 
@@ -43,27 +46,32 @@ impl Client {
             sessions: sessions.clone(),
             session: session.clone(),
             turn: turn.clone(),
-            is_background: request.is_background(),
+            delivery: request.turn.delivery,
             deletes_session: request.deletes_session(),
         }
     }
 
     /// For a retry.
     pub fn joining(sessions: &Sessions, turn: &Turn, request: &AuthorizedRequest) -> Self {
-        sessions.registry.notify(&turn.session_id, Input::ClientJoined(turn.id.clone()));
+        sessions.count_client(&turn.session_id, &turn.id, true);
         Self::first(sessions, &turn.session_id, &turn.id, request)
     }
 
     pub fn reader(&self, after: i64) -> EventReader {
-        // The events of a background turn can be read again from any number, so they must be the stored ones.
-        let pace = if self.is_background { Pace::Stored } else { Pace::Live };
+        let pace = match self.delivery {
+            // The events of a background turn can be read again from any number, so they must be the stored ones.
+            Delivery::Background => Pace::Stored,
+            // What is stored stays true when another replica takes the session over.
+            Delivery::Whole if !self.sessions.cluster().holds_lease(&self.session) => Pace::Stored,
+            Delivery::Whole | Delivery::Stream => Pace::Live,
+        };
         self.sessions.reader(&self.session, Some(&self.turn), pace, after)
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.sessions.registry.notify(&self.session, Input::ClientLeft(self.turn.clone()));
+        self.sessions.count_client(&self.session, &self.turn, false);
         let mut clients = self.sessions.clients.0.lock();
         if let Some(count) = clients.remove(&self.turn).filter(|&count| count > 1) {
             clients.insert(self.turn.clone(), count - 1);
@@ -155,7 +163,9 @@ impl TurnStream {
     /// request is no longer a retry of this turn.
     pub fn mark_delivered(&mut self) {
         let is_whole = self.progress == Progress::Whole;
-        let Some(client) = self.client.take_if(|client| is_whole || client.is_background) else { return };
+        let Some(client) = self.client.take_if(|client| is_whole || client.delivery == Delivery::Background) else {
+            return;
+        };
         client.sessions.services.tasks.clone().spawn(async move {
             let Client { sessions, session, turn, deletes_session, .. } = &client;
             // Either has logged its failure, and a retry would then only be given the reply again.

@@ -10,37 +10,17 @@ use crate::store::{Retention, millis, now};
 
 /// How long idle sandboxes get to stop, and tasks to store what they hold.
 const WIND_DOWN: Duration = Duration::from_secs(10);
+/// How often a replica that is stopping looks whether it still has clients.
+const DRAIN_PAUSE: Duration = Duration::from_millis(250);
 /// The least time between two searches for unused sessions.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(500);
 
 impl Sessions {
-    /// Gives a task to each session that has, or had, a sandbox. The tasks do the rest behind the first requests.
     pub(super) async fn recover(&self) -> anyhow::Result<()> {
         self.checkpoints.recover().await.unwrap_or_else(|failure| tracing::warn!("cannot tidy checkpoints: {failure}"));
         self.files.recover().await.unwrap_or_else(|failure| tracing::warn!("cannot tidy files: {failure}"));
         self.remove_snapshot().await;
-        for (id, sandbox) in self.services.backend.adopt().await? {
-            if self.store().session(&id).await?.is_some() {
-                self.send(&id, Input::Tick, Some(sandbox));
-                continue;
-            }
-            // It may have been writing a template.
-            self.store().withdraw_template(&id).await?;
-            let backend = self.services.backend.clone();
-            self.services.tasks.spawn(async move {
-                if let Err(error) = async { sandbox.stop().await.and(backend.erase(&id).await) }.await {
-                    tracing::error!("cannot remove the orphaned sandbox of {id}: {error:#}");
-                }
-            });
-        }
-        for id in self.store().sessions_to_recover().await? {
-            self.send(&id, Input::Tick, None);
-        }
-        for id in self.store().unprepared_sessions().await? {
-            let deleted = self.delete(&id).await;
-            deleted.unwrap_or_else(|failure| tracing::error!("cannot remove the unfinished session {id}: {failure}"));
-        }
-        Ok(())
+        self.adopt_sessions().await
     }
 
     pub(super) fn start_upkeep(&self) {
@@ -104,14 +84,27 @@ impl Sessions {
     /// running, for the next gateway to adopt.
     pub async fn shut_down(&self, hurry: impl Future) {
         let services = &self.services;
-        services.closing.cancel();
-        services.tasks.close();
         let grace = services.config.get().sessions.shutdown_grace;
+        let finish = async {
+            // A replica's clients may wait for other replicas, or for a turn that has yet to start. It serves them first.
+            while services.cluster.is_shared() {
+                tokio::time::sleep(DRAIN_PAUSE).await;
+                if self.clients.is_empty() {
+                    break;
+                }
+            }
+            services.closing.cancel();
+            services.tasks.close();
+            services.tasks.wait().await;
+        };
         tokio::select! {
-            () = services.tasks.wait() => {}
+            () = finish => {}
             () = tokio::time::sleep(grace) => tracing::warn!("turns are still running; the next gateway will adopt them"),
             _ = hurry => {}
         }
+        services.closing.cancel();
+        services.tasks.close();
+        services.cluster.keep_leases();
         services.abandoned.cancel();
         let _ = tokio::time::timeout(WIND_DOWN, services.tasks.wait()).await;
     }

@@ -2,6 +2,7 @@
 
 use moorage_protocol::id::TurnId;
 use moorage_protocol::turn::{Decision, Event};
+use serde::{Deserialize, Serialize};
 
 use super::deletion::deleted_event;
 use super::sql::{Row, dialects, sql};
@@ -13,7 +14,7 @@ use crate::id::SessionId;
 const PAGE_BYTES: usize = 4 * MAX_INLINE_BYTES;
 
 /// An event with its number in the session. Numbers count from 1 and have no gaps.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EventRecord {
     pub number: i64,
     pub turn_id: Option<TurnId>,

@@ -24,7 +24,7 @@ pub enum MessageState {
 }
 
 /// What one request has sent: the user's messages, results of the client's tools, or both.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MessageRecord {
     pub id: MessageId,
     pub session_id: SessionId,

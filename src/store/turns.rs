@@ -36,7 +36,7 @@ pub enum TurnState {
 }
 
 /// A turn without its messages.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Turn {
     pub id: TurnId,
     pub session_id: SessionId,

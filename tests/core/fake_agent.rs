@@ -299,8 +299,12 @@ impl Backend for FakeAgents {
         Ok(Arc::new(FakeSandbox { stream: Mutex::new(Some(theirs)), _link: GatewayClient::new(ours, router) }))
     }
 
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
         Ok(Vec::new())
+    }
+
+    async fn adopt(&self, _: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
+        Ok(None)
     }
 
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {

@@ -56,7 +56,16 @@ impl Gateway {
         config.database = database.as_ref().map(|it| moorage::config::Database::parse(&it.url).unwrap());
         let store = Store::open_configured(&config, dir.path()).await.unwrap();
         let backend = Arc::new(agents.clone());
-        let state = moorage::app::open(Arc::new(config), dir.path(), store, &KEY.into(), backend).await.unwrap();
+        let state = moorage::app::open(
+            Arc::new(config),
+            dir.path(),
+            store,
+            moorage::cluster::Cluster::alone(),
+            &KEY.into(),
+            backend,
+        )
+        .await
+        .unwrap();
         Self { agents, router: moorage::api::router(state.clone()), state, dir, database }
     }
 

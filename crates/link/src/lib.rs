@@ -9,6 +9,7 @@
 
 mod buffered;
 mod gateway_client;
+mod lend;
 mod mux;
 mod runner_client;
 pub mod stdio;

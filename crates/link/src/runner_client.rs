@@ -57,6 +57,11 @@ impl RunnerClient {
         self.0.is_closed()
     }
 
+    /// Lets a client at the other end of `stream` call the runner through this link, until either closes.
+    pub async fn lend(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+        crate::lend::lend(&self.0, stream).await;
+    }
+
     pub async fn hello(&self) -> Result<Hello, Error> {
         self.0.call(Method::GET, "/hello", &()).await
     }

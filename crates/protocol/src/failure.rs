@@ -68,6 +68,8 @@ pub enum Code {
     SetupFailed,
     StorageFull,
     ShuttingDown,
+    /// A replica of the gateway has gone or cannot be reached, or this one cannot reach the database.
+    ReplicaUnavailable,
     Internal,
     /// A code of a newer version. The message still says what has failed.
     #[serde(other)]

@@ -57,7 +57,7 @@ fn fork() -> io::Result<Option<Runner>> {
     unsafe {
         let (mut signals, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigemptyset(&mut signals);
-        for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGCHLD] {
+        for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGURG, libc::SIGCHLD] {
             libc::sigaddset(&mut signals, signal);
         }
         libc::sigprocmask(libc::SIG_BLOCK, &signals, &mut before);
@@ -73,7 +73,7 @@ fn fork() -> io::Result<Option<Runner>> {
 }
 
 impl Runner {
-    /// Reaps orphans and passes on TERM until the runner has ended, and gives its status as a shell would.
+    /// Reaps orphans and passes on TERM and URG until the runner has ended, and gives its status as a shell would.
     #[allow(unsafe_code)]
     fn wait(self) -> u8 {
         // SAFETY: every pointer is to a live local.
@@ -82,7 +82,7 @@ impl Runner {
                 let (mut signal, mut status) = (0, 0);
                 libc::sigwait(&self.signals, &mut signal);
                 if signal != libc::SIGCHLD {
-                    libc::kill(self.pid, libc::SIGTERM);
+                    libc::kill(self.pid, if signal == libc::SIGURG { signal } else { libc::SIGTERM });
                 }
                 while let ended @ 1.. = libc::waitpid(-1, &mut status, libc::WNOHANG) {
                     if ended == self.pid {

@@ -59,7 +59,8 @@ pub fn main() -> anyhow::Result<ExitCode> {
     let (ended, owns_sandbox) = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["init", confinement] => (init::start(&serde_json::from_str(confinement)?)?, true),
         ["guest"] => (guest::enter()?, false),
-        ["relay"] => return stdio_link::main(),
+        ["relay"] => return stdio_link::main(0),
+        ["relay", fence] => return stdio_link::main(fence.parse()?),
         ["bring", ref agent @ ..] => return pod::bring(agent.first().copied()),
         ["probe", address] => return pod::probe(address),
         _ => anyhow::bail!("`moorage runner` is for the gateway to start"),

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -14,9 +15,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal};
 
 /// `moorage runner relay`: listens on the gateway's socket path in the sandbox, accepts one connection from the runner,
-/// and relays it over standard input and output.
-pub fn main() -> anyhow::Result<ExitCode> {
+/// and relays it over standard input and output. A replica that has taken the sandbox over gives its lease's `fence`.
+pub fn main(fence: u64) -> anyhow::Result<ExitCode> {
+    let checked = check_fence(Path::new(&format!("{}.fence", place::SOCKET)), fence)?;
     let _only_one = replace_old_relay()?;
+    drop(checked);
     let _ = fs::remove_file(place::SOCKET);
     let listener = UnixListener::bind(place::SOCKET)?;
     wait_readable(&listener)?;
@@ -29,6 +32,16 @@ pub fn main() -> anyhow::Result<ExitCode> {
     })?;
     end.recv()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Refuses a replica from which another has taken the sandbox over. No other relay passes while the file is open.
+fn check_fence(path: &Path, fence: u64) -> anyhow::Result<File> {
+    let file = File::options().create(true).append(true).open(path)?;
+    file.lock()?;
+    let highest = fs::read_to_string(path)?.parse().unwrap_or(0);
+    anyhow::ensure!(fence >= highest, "another replica has taken this sandbox over");
+    fs::write(path, fence.to_string())?;
+    Ok(file)
 }
 
 /// Kills any relay that an earlier gateway started, because it may still hold the runner's link. Returns the locked
@@ -106,5 +119,17 @@ fn wait_readable(source: &impl AsFd) -> io::Result<()> {
     match poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&limit))? {
         0 => Err(io::ErrorKind::TimedOut.into()),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relay_with_a_lower_fence_than_an_earlier_one_is_refused() {
+        let directory = tempfile::tempdir().unwrap();
+        let passes = |fence| check_fence(&directory.path().join("fence"), fence).is_ok();
+        assert_eq!([0, 0, 17, 0, 9, 17, 100, 17].map(passes), [true, true, true, false, false, true, true, false]);
     }
 }

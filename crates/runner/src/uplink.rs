@@ -1,5 +1,7 @@
 //! The runner's link to the gateway, which reconnects whenever it drops.
 
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -10,7 +12,9 @@ use axum::http::{HeaderMap, Method, Request, Response, Uri, header};
 use bytes::Bytes;
 use moorage_link::GatewayClient;
 use moorage_protocol::place;
+use rustix::net::Shutdown;
 use tokio::net::UnixStream;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -35,10 +39,20 @@ pub struct ModelCall {
 impl Uplink {
     /// Connects to the gateway and serves `router` to it. Reconnects whenever the link drops, and never returns.
     pub async fn stay_connected(self, router: Router) {
+        let mut takeovers = signal(SignalKind::from_raw(libc::SIGURG)).ok();
         loop {
-            let link = GatewayClient::new(next_stream().await, router.clone());
+            let (stream, socket) = next_stream().await;
+            let cut = stream.as_fd().try_clone_to_owned();
+            let link = GatewayClient::new(stream, router.clone());
             self.link.send_replace(Some(link.clone()));
-            link.closed().await;
+            tokio::select! {
+                () = link.closed() => {}
+                Some(()) = taken_over(takeovers.as_mut(), socket) => {
+                    let _ = cut.as_ref().map(|stream| rustix::net::shutdown(stream, Shutdown::Both));
+                    link.closed().await;
+                }
+            }
+            drop(cut);
             self.drops.fetch_add(1, Ordering::Relaxed);
             self.link.send_replace(None);
             tokio::time::sleep(FIRST_PAUSE).await;
@@ -78,17 +92,34 @@ impl Uplink {
     }
 }
 
-/// Waits for the next connection to a gateway.
-async fn next_stream() -> UnixStream {
+/// Waits for the next connection to a gateway. It also returns the inode of the socket that the gateway listens at.
+async fn next_stream() -> (UnixStream, Option<u64>) {
     if let Some(stream) = super::guest::link().await {
-        return stream;
+        return (stream, None);
     }
     let mut pause = FIRST_PAUSE;
     loop {
+        let socket = socket_inode();
         if let Ok(stream) = UnixStream::connect(place::SOCKET).await {
-            return stream;
+            return (stream, socket);
         }
         tokio::time::sleep(pause).await;
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
+}
+
+/// Waits until another gateway listens in the place of the one that is connected. A replica that is paused or cut off
+/// keeps its end open, so the one that takes over sends a signal.
+async fn taken_over(signals: Option<&mut Signal>, socket: Option<u64>) -> Option<()> {
+    let (signals, socket) = (signals?, socket?);
+    loop {
+        signals.recv().await?;
+        if socket_inode() != Some(socket) {
+            return Some(());
+        }
+    }
+}
+
+fn socket_inode() -> Option<u64> {
+    std::fs::metadata(place::SOCKET).ok().map(|socket| socket.ino())
 }

@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::source::Source;
 use crate::access::Keys;
+use crate::cluster::Cluster;
 use crate::config::{Config, Environment};
 use crate::id::{KeyId, SessionId};
 use crate::mcp::{self, HolderDir};
@@ -83,7 +84,14 @@ impl LocalSession {
     ) -> anyhow::Result<RunnerClient> {
         // No request is let in by these keys, so the admin's secret may be any.
         let keys = Keys::load(self.store.clone(), &uuid::Uuid::new_v4().to_string().into()).await?;
-        let services = Services::new(self.config.clone(), &self.data_dir, self.store.clone(), keys, backend.clone());
+        let services = Services::new(
+            self.config.clone(),
+            &self.data_dir,
+            self.store.clone(),
+            Cluster::alone(),
+            keys,
+            backend.clone(),
+        );
         let (sessions, _) = self.running.insert((Sessions::for_command(services, self.dir.number)?, backend));
         let record = SessionRecord::new(KeyId::admin(), Environment::PROFILE, spec);
         let runner = sessions.create_for_command(SessionRecord { id: self.id.clone(), metadata, ..record }).await?;

@@ -153,15 +153,15 @@ impl Backend for Bubblewrap {
         handover::run(&self.files, from, to).await
     }
 
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
-        let mut found = Vec::new();
-        for session in self.files.sessions_with_sandbox_dirs()? {
-            match self.files.sandbox_dir(&session) {
-                Some(dir) if made(&dir) => found.push((session, adopt(dir).await?)),
-                _ => clear(&self.files, &session).await?,
-            }
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
+        Ok(self.files.sessions_with_sandbox_dirs()?)
+    }
+
+    async fn adopt(&self, session: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
+        match self.files.sandbox_dir(session) {
+            Some(dir) if made(&dir) => adopt(dir).await.map(Some),
+            _ => clear(&self.files, session).await.map(|()| None),
         }
-        Ok(found)
     }
 
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {

@@ -143,6 +143,7 @@ impl Process for Bwrap {
         let signal = match signal {
             Signal::Term => rustix::process::Signal::TERM,
             Signal::Kill => rustix::process::Signal::KILL,
+            Signal::Reconnect => rustix::process::Signal::URG,
         };
         match self.runner.as_ref().map(|runner| rustix::process::pidfd_send_signal(runner, signal)) {
             None | Some(Ok(()) | Err(Errno::SRCH)) => Ok(()),

@@ -119,6 +119,7 @@ impl Process for Container {
         let signal = match signal {
             Signal::Term => "SIGTERM",
             Signal::Kill => "SIGKILL",
+            Signal::Reconnect => "SIGURG",
         };
         let sent =
             self.engine.client.kill_container(&self.id, Some(KillContainerOptions { signal: signal.into() })).await;

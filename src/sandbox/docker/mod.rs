@@ -11,7 +11,7 @@ mod settings;
 mod staging;
 mod user;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -163,13 +163,17 @@ impl Containers {
         Ok(Arc::new(Handle::new(container, dir, listener)))
     }
 
-    /// Stops and removes whatever sandbox a session has, of either back end.
-    async fn clear(&self, session: &SessionId) -> anyhow::Result<()> {
+    async fn find(&self, session: &SessionId) -> anyhow::Result<Option<Container>> {
         let inspected = self.engine.inspect(&self.name(session)).await.context("the engine does not answer")?;
         let ours = inspected.and_then(|container| {
             (container.config.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id)
         });
-        match (ours.map(|id| self.container(id)), self.files.sandbox_dir(session)) {
+        Ok(ours.map(|id| self.container(id)))
+    }
+
+    /// Stops and removes whatever sandbox a session has, of either back end.
+    async fn clear(&self, session: &SessionId) -> anyhow::Result<()> {
+        match (self.find(session).await?, self.files.sandbox_dir(session)) {
             (Some(container), Some(dir)) if !bubblewrap::made(&dir) => {
                 Handle::adopt(container, dir)?.stop().await?;
             }
@@ -236,31 +240,33 @@ impl Backend for Containers {
         handover::run(&self.files, from, to).await
     }
 
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
         // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
         let listed = self.engine.list(GATEWAY_LABEL).await.context("cannot list the containers")?;
         let ours = listed.into_iter().filter_map(|container| {
             let labels = container.labels.filter(|labels| labels.get(GATEWAY_LABEL) == Some(&self.gateway))?;
-            Some((SessionId::parse(labels.get(SESSION_LABEL)?)?, self.container(container.id)))
+            SessionId::parse(labels.get(SESSION_LABEL)?)
         });
-        let mut containers: HashMap<_, _> = ours.collect();
+        let (mut others, mut sessions) = (BTreeSet::from_iter(ours), self.files.sessions_with_sandbox_dirs()?);
+        // A container that was handed over still has the label of the warm sandbox that it was.
+        for session in &sessions {
+            others.remove(session);
+            others.remove(&handover::first_id(&self.files, session));
+        }
+        sessions.extend(others);
+        Ok(sessions)
+    }
 
-        let mut adopted = Vec::new();
-        for session in self.files.sessions_with_sandbox_dirs()? {
-            let Some(dir) = self.files.sandbox_dir(&session) else { continue };
-            if bubblewrap::made(&dir) {
-                adopted.push((session, bubblewrap::adopt(dir).await?));
-            } else if let Some(container) = containers.remove(&handover::first_id(&self.files, &session)) {
-                adopted.push((session, Handle::adopt(container, dir)?));
-            } else {
-                remove_leftovers(dir).await?;
-            }
+    async fn adopt(&self, session: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
+        match (self.find(session).await?, self.files.sandbox_dir(session)) {
+            (_, Some(dir)) if bubblewrap::made(&dir) => return bubblewrap::adopt(dir).await.map(Some),
+            (Some(container), Some(dir)) => return Handle::adopt(container, dir).map(Some),
+            (None, Some(dir)) => remove_leftovers(dir).await?,
+            // It has lost the directory of its socket, so no gateway can reach it.
+            (Some(container), None) => container.remove().await?,
+            (None, None) => {}
         }
-        // These have lost the directory of their socket, so no gateway can reach them.
-        for container in containers.values() {
-            container.remove().await?;
-        }
-        Ok(adopted)
+        Ok(None)
     }
 
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {

@@ -194,14 +194,16 @@ impl Backend for Cluster {
         self.launcher.run(&spec.session, start).await
     }
 
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
         let ours = ListParams::default().labels(&format!("{GATEWAY_LABEL}={}", self.manifests.gateway));
         let pods = self.apis.pods.list(&ours).await.map_err(plainly).context("cannot list the sessions' pods")?;
-        let adopted = pods.iter().filter(|pod| !self.is_recent_probe(pod)).filter_map(|pod| {
-            let session = SessionId::parse(pod.labels().get(SESSION_LABEL)?)?;
-            Some((session, Arc::new(Followed::new(&self.apis, pod)) as Arc<dyn Sandbox>))
-        });
-        Ok(adopted.collect())
+        let pods = pods.iter().filter(|pod| !self.is_recent_probe(pod));
+        Ok(pods.filter_map(|pod| SessionId::parse(pod.labels().get(SESSION_LABEL)?)).collect())
+    }
+
+    async fn adopt(&self, session: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
+        let pod = self.apis.pods.get_opt(&name(session)).await.map_err(plainly)?.filter(|pod| self.is_ours(pod));
+        Ok(pod.map(|pod| Arc::new(Followed::new(&self.apis, &pod)) as _))
     }
 
     async fn erase(&self, session: &SessionId) -> anyhow::Result<()> {

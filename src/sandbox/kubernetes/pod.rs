@@ -1,6 +1,7 @@
 //! One pod: following it, linking to it and deleting it.
 
 use std::io;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -32,6 +33,8 @@ pub struct Followed {
     uid: Option<String>,
     /// Closed once the pod is gone. Its first end stays.
     phase: watch::Receiver<Phase>,
+    /// That of the lease with which it was taken over from another replica.
+    fence: OnceLock<i64>,
     _watcher: AbortOnDropHandle<()>,
 }
 
@@ -41,7 +44,7 @@ impl Followed {
         let (name, uid) = (pod.name_any(), pod.uid());
         let (news, phase) = watch::channel(phase::of(pod));
         let watcher = AbortOnDropHandle::new(tokio::spawn(follow(pods.clone(), name.clone(), uid.clone(), news)));
-        Self { pods, execs, name, uid, phase, _watcher: watcher }
+        Self { pods, execs, name, uid, phase, fence: OnceLock::new(), _watcher: watcher }
     }
 
     pub fn phase(&self) -> Phase {
@@ -57,7 +60,8 @@ impl Followed {
     async fn link(&self) -> anyhow::Result<Box<dyn Stream>> {
         let options = AttachParams::default().container(MAIN).stdin(true).stderr(false);
         let options = options.max_stdin_buf_size(BUFFER_BYTES).max_stdout_buf_size(BUFFER_BYTES);
-        let command = [moorage_runner::bundle::runner_command(), vec!["relay".into()]].concat();
+        let mut command = [moorage_runner::bundle::runner_command(), vec!["relay".into()]].concat();
+        command.extend(self.fence.get().map(i64::to_string));
         let mut process = self.execs.exec(&self.name, command, &options).await?;
         let (input, mut output) = process.stdin().zip(process.stdout()).context("the exec has no streams")?;
         crate::sandbox::handle::expect_greeting(&mut output).await?;
@@ -122,6 +126,10 @@ impl Sandbox for Followed {
             }
             sleep(RETRY).await;
         }
+    }
+
+    async fn take_over(&self, fence: i64) {
+        self.fence.get_or_init(|| fence);
     }
 
     async fn exited(&self) -> Exit {

@@ -41,7 +41,7 @@ impl Sessions {
         }
         let (sessions, id) = (self.clone(), id.clone());
         self.run_to_end(async move {
-            let _lock = sessions.delegation_locks.exclusive(id.clone()).await;
+            let _lock = sessions.lock_delegates(&id).await?;
             Call::new(&sessions, &id, call.id).await?.run(action).await
         })
         .await

@@ -42,10 +42,15 @@ impl Sessions {
         Ok(all)
     }
 
+    /// Held while a coordinator's delegates are started, changed or stopped.
+    async fn lock_delegates(&self, coordinator: &SessionId) -> Result<crate::cluster::Lock, Failure> {
+        self.cluster().lock(&format!("delegates {coordinator}")).await
+    }
+
     /// The future is boxed because a delegate's interruption comes back here for its own delegates.
     pub(super) fn interrupt_delegates<'a>(&'a self, coordinator: &'a SessionId) -> BoxFuture<'a, Result<(), Failure>> {
         async move {
-            let _lock = self.delegation_locks.exclusive(coordinator.clone()).await;
+            let _lock = self.lock_delegates(coordinator).await?;
             let delegates = self.delegates(coordinator).await?;
             let interruptions = delegates.iter().map(|delegate| self.cancel_all(&delegate.session.id));
             join_all(interruptions).await.into_iter().try_for_each(unless_deleted)
@@ -72,7 +77,7 @@ impl Sessions {
         by: &'a Caller,
     ) -> BoxFuture<'a, Result<(), Failure>> {
         async move {
-            let _lock = self.delegation_locks.exclusive(coordinator.clone()).await;
+            let _lock = self.lock_delegates(coordinator).await?;
             let delegates = self.delegates(coordinator).await?;
             let stops = delegates.iter().map(|delegate| self.stop_delegate(delegate, by));
             join_all(stops).await.into_iter().try_for_each(unless_deleted)

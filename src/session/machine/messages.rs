@@ -10,6 +10,7 @@ use moorage_protocol::id::{MessageId, TurnId};
 use moorage_protocol::mcp::McpStatus;
 use moorage_protocol::turn::{Approval, Event, Message, Settings};
 use moorage_protocol::wire::{Freeze, Hello, JournalEntry};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::FreezerState;
@@ -178,7 +179,7 @@ pub enum Reconfiguration {
 }
 
 /// The point from which a turn goes on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Start {
     /// Wherever the session stands.
     Latest,
@@ -193,6 +194,7 @@ pub enum Start {
 }
 
 /// Deleted turns that are in no other turn's context.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Erasure {
     pub turns: Vec<TurnId>,
     /// The session's number of turns when they were chosen.
@@ -202,7 +204,7 @@ pub struct Erasure {
 }
 
 /// A turn that has been stored.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Accepted {
     /// In Unix milliseconds.
     pub created_at: i64,
@@ -294,12 +296,14 @@ pub struct FileJobDone {
     pub replaced: Option<Checkpoint>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Rewound {
     /// The files before and after, if they were rewound.
     pub files: Option<(Checkpoint, Checkpoint)>,
     pub conversation: Option<NewHead>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct NewHead {
     /// `None` is the empty conversation.
     pub turn: Option<Turn>,

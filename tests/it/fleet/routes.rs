@@ -58,7 +58,7 @@ async fn every_route_refuses_no_key_and_shows_another_key_nothing() {
             }
             let others = request.await;
             let expected = match pattern.as_str() {
-                "/healthz" => (200, 200),
+                "/healthz" | "/readyz" => (200, 200),
                 _ if pattern.starts_with("/links/") => (403, 403),
                 "/sign-in" => (400, 400),
                 "/keys" if method == Method::GET => (401, 200),

@@ -39,7 +39,7 @@ async fn a_borrowed_container_is_left_as_it_was_and_its_stop_is_noticed(engine: 
     assert!(sh(&first, "cat", Some(bulk.clone())).await == bulk);
     within("the stop", borrowed.stop()).await.unwrap();
     eventually("the runner to leave", async || (left().await == "sleep 300\n").then_some(())).await;
-    assert!(backend.adopt().await.unwrap().is_empty());
+    assert!(backend.adopt_all().await.unwrap().is_empty());
 
     let borrowed = backend.attach(&name).await.unwrap();
     let _second = link(&*borrowed).await;

@@ -127,7 +127,7 @@ async fn a_runner_whose_bwrap_was_killed_is_found_but_a_stranger_with_its_pid_is
     std::fs::create_dir(&stale).unwrap();
     std::fs::write(stale.join("status"), format!("{{ \"child-pid\": {} }}\n", stranger.id().unwrap())).unwrap();
 
-    for (_, sandbox) in backend.adopt().await.unwrap() {
+    for (_, sandbox) in backend.adopt_all().await.unwrap() {
         within("the stop", sandbox.stop()).await.unwrap();
     }
 

@@ -3,6 +3,8 @@
 //! The newest events are in memory and the rest in the store, and a reader passes from one to the other unnoticed.
 //! Text that arrives between two writes is one event, which grows. A live reader gets it in the pieces in which it came.
 
+mod writers;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
@@ -14,6 +16,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+pub use self::writers::{LogWriter, StartMirror};
+use self::writers::{Mirror, Writing};
 use crate::id::SessionId;
 use crate::store::{EventRecord, Store};
 
@@ -34,6 +38,7 @@ struct Tail {
     /// The number of the last event that is known to be stored.
     stored: i64,
     is_closed: bool,
+    writing: Writing,
 }
 
 struct RecentEvent {
@@ -68,17 +73,7 @@ impl EventLogs {
 impl EventLog {
     /// Adds events. One that has the number of the event before it is more of that event's text.
     pub fn publish(&self, records: Vec<EventRecord>) {
-        self.0.send_modify(|tail| {
-            for record in records {
-                match tail.records.back_mut() {
-                    Some(last) if last.record.number == record.number => {
-                        last.piece_starts.extend(text_of(&last.record.event).map(str::len));
-                        append_text(&mut last.record.event, &record.event);
-                    }
-                    _ => tail.records.push_back(RecentEvent { record, piece_starts: Vec::new() }),
-                }
-            }
-        });
+        self.0.send_modify(|tail| tail.add(records));
     }
 
     pub fn mark_stored(&self, through: i64) {
@@ -101,6 +96,20 @@ impl EventLog {
     /// Ends every reading, because the session has been deleted.
     pub fn close(&self) {
         self.0.send_modify(|tail| tail.is_closed = true);
+    }
+}
+
+impl Tail {
+    fn add(&mut self, records: Vec<EventRecord>) {
+        for record in records {
+            match self.records.back_mut() {
+                Some(last) if last.record.number == record.number => {
+                    last.piece_starts.extend(text_of(&last.record.event).map(str::len));
+                    append_text(&mut last.record.event, &record.event);
+                }
+                _ => self.records.push_back(RecentEvent { record, piece_starts: Vec::new() }),
+            }
+        }
     }
 }
 
@@ -145,7 +154,12 @@ pub struct EventReader {
     turn: Option<TurnId>,
     pace: Pace,
     tail: watch::Receiver<Tail>,
-    _log: EventLog,
+    log: EventLog,
+    mirrors: Option<Arc<dyn StartMirror>>,
+    mirror: Option<Mirror>,
+    /// How many losses the log had had at the last read, and the newest event read before it was stored since then.
+    losses: u64,
+    newest_unstored: i64,
     /// The number of the first event that has not been read whole, and the bytes of its text that have been read.
     next: i64,
     offset: usize,
@@ -160,9 +174,33 @@ enum Progress {
 }
 
 impl EventReader {
-    pub fn new(log: EventLog, store: Store, session: SessionId, turn: Option<TurnId>, pace: Pace, after: i64) -> Self {
-        let tail = log.0.subscribe();
-        Self { store, session, turn, pace, tail, _log: log, next: after + 1, offset: 0, ready: VecDeque::new() }
+    pub fn new(
+        log: EventLog,
+        store: Store,
+        mirrors: Option<Arc<dyn StartMirror>>,
+        session: SessionId,
+        turn: Option<TurnId>,
+        pace: Pace,
+        after: i64,
+    ) -> Self {
+        let (mirror, tail) = (log.running_mirror(), log.0.subscribe());
+        let losses = tail.borrow().writing.losses;
+        let (next, ready) = (after + 1, VecDeque::new());
+        Self {
+            store,
+            session,
+            turn,
+            pace,
+            tail,
+            log,
+            mirrors,
+            mirror,
+            losses,
+            newest_unstored: 0,
+            next,
+            offset: 0,
+            ready,
+        }
     }
 
     /// Loads all that has happened so far, so that the stream can give it without waiting.
@@ -186,6 +224,9 @@ impl EventReader {
                 if progress == Progress::Closed || is_stopping {
                     break;
                 }
+                if let Some(mirrors) = &self.mirrors {
+                    self.mirror = self.log.mirror(&**mirrors, &self.session);
+                }
                 is_stopping = stop.run_until_cancelled(self.tail.changed()).await.is_none();
             }
         }
@@ -196,6 +237,7 @@ impl EventReader {
             let mut receiver = self.tail.clone();
             self.tail.mark_unchanged();
             let tail = receiver.borrow_and_update();
+            self.check_losses(&tail)?;
             let first = tail.records.front().map(|recent| recent.record.number);
             if let Some(first) = first.filter(|&first| first <= self.next) {
                 for RecentEvent { record, piece_starts } in tail.records.iter().skip((self.next - first) as usize) {
@@ -231,8 +273,26 @@ impl EventReader {
         Ok(Progress::Behind)
     }
 
+    /// Events that were never stored may come back from a session's next owner in other pieces, or not at all.
+    fn check_losses(&mut self, tail: &Tail) -> Result<(), Failure> {
+        let sure = match tail.writing.losses - std::mem::replace(&mut self.losses, tail.writing.losses) {
+            0 => return Ok(()),
+            1 => tail.writing.stored_at_loss,
+            _ => 0,
+        };
+        if std::mem::take(&mut self.newest_unstored) > sure {
+            let message = "The replica that was running this turn has gone, and another takes it over. Send the \
+                           request again to get the whole reply.";
+            return Err(Failure::new(Code::ReplicaUnavailable, message));
+        }
+        Ok(())
+    }
+
     /// Makes the unread part of an event ready. Its text may still grow unless it `is_stored`.
     fn take(&mut self, record: &EventRecord, piece_starts: &[usize], is_stored: bool) {
+        if !is_stored {
+            self.newest_unstored = record.number;
+        }
         let mut start = if record.number == self.next { self.offset } else { 0 };
         (self.next, self.offset) = match text_of(&record.event) {
             Some(text) if !is_stored => (record.number, text.len()),
