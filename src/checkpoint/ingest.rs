@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use moorage_link::RunnerClient;
 use moorage_protocol::checkpoint::{
-    Checkpoint, Entry, Frame, Item, Kind, MAX_BYTES, MAX_ENTRIES, MAX_SAVED_BYTES, MAX_SKIPPED, ObjectId, SaveRequest, Snapshot, decode_directory,
-    encode_directory,
+    Checkpoint, Entry, Frame, Item, Kind, MAX_BYTES, MAX_ENTRIES, MAX_SAVED_BYTES, MAX_SKIPPED, ObjectId, SaveRequest,
+    Snapshot, decode_directory, encode_directory,
 };
 use moorage_protocol::failure::{Code, Failure};
 
@@ -85,7 +85,8 @@ impl Objects {
                 skipped: Vec::new(),
             };
             let taken = tokio::time::timeout(limit, ingest.run()).await;
-            let taken = taken.unwrap_or_else(|_| Err(failed(&format!("it took over {} minutes", limit.as_secs() / 60))));
+            let taken =
+                taken.unwrap_or_else(|_| Err(failed(&format!("it took over {} minutes", limit.as_secs() / 60))));
             if ingest.is_begun {
                 let has_waste = taken.is_err() || !ingest.replaced.is_empty();
                 self.all.store.end_ingest(&ingest.name, &self.key, if has_waste { &ingest.added } else { &[] }).await?;

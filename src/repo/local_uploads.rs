@@ -78,7 +78,10 @@ pub fn new_id() -> String {
 }
 
 pub fn too_many() -> Failure {
-    Failure::new(Code::RateLimitExceeded, format!("A key may have {MAX_PER_KEY} checkouts that no session has used yet."))
+    Failure::new(
+        Code::RateLimitExceeded,
+        format!("A key may have {MAX_PER_KEY} checkouts that no session has used yet."),
+    )
 }
 
 pub fn unknown() -> Failure {

@@ -273,7 +273,10 @@ impl WarmSandbox {
                 sandbox.give_up_files();
                 sandbox.stop(false).await;
             }
-            services.erase_files(&id).await.unwrap_or_else(|error| tracing::error!("cannot remove a warm session: {error:#}"));
+            services
+                .erase_files(&id)
+                .await
+                .unwrap_or_else(|error| tracing::error!("cannot remove a warm session: {error:#}"));
         });
     }
 }

@@ -252,7 +252,9 @@ impl SandboxSupervisor {
         stop.run_until_cancelled(supervise).await;
         self.services.cluster.in_touch().await;
         let mut servers = None;
-        if let Some(link) = self.link.as_ref().filter(|_| !self.profile.servers().is_empty() || self.session.spec.is_attached) {
+        if let Some(link) =
+            self.link.as_ref().filter(|_| !self.profile.servers().is_empty() || self.session.spec.is_attached)
+        {
             servers = timeout(LAST_OUTPUT_PATIENCE, link.mcp_status(StatusQuery::ALL)).await.ok().and_then(Result::ok);
         }
         if let Some(copy) = self.working_copy {

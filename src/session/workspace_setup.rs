@@ -200,7 +200,9 @@ impl WorkspaceSetup<'_> {
         for repo in self.repos() {
             let mut base = crate::repo::Base::default();
             if let Some(id) = &repo.checkout {
-                self.link.write_archive(Tree::Workspace, self.sessions.uploads.take(&self.session.key_id, id).await?).await?;
+                self.link
+                    .write_archive(Tree::Workspace, self.sessions.uploads.take(&self.session.key_id, id).await?)
+                    .await?;
                 git.set_up_lfs(".", false).await?;
                 base.branch.clone_from(&repo.reference);
             } else {

@@ -33,7 +33,9 @@ pub async fn attach(store: &Store, data_dir: &Path) -> anyhow::Result<()> {
         Some(id) => id,
         None if of_bucket.is_some() => bail!(TAKEN),
         None if is_unused => store.choose_bucket_id().await?,
-        None => bail!("this database keeps its files in a data directory; move them to `storage` with `moorage migrate`"),
+        None => {
+            bail!("this database keeps its files in a data directory; move them to `storage` with `moorage migrate`")
+        }
     };
     let of_bucket = match of_bucket {
         Some(known) => known,

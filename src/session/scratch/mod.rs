@@ -106,7 +106,8 @@ impl Sessions {
         link: &RunnerClient,
     ) -> Result<(), Failure> {
         let saved = self.store().saved_files(template).await?.and_then(|saved| Some((saved.files?, saved.key_id)));
-        let (files, key) = saved.ok_or_else(|| Failure::internal(format_args!("the template {template} has no files")))?;
+        let (files, key) =
+            saved.ok_or_else(|| Failure::internal(format_args!("the template {template} has no files")))?;
         let is_excluded: fn(&std::path::Path) -> bool =
             if tree == Tree::Home { moorage_runner::is_agent_record } else { |_| false };
         Box::pin(self.checkpoints.of(&key).fill(link, tree, files, is_excluded)).await

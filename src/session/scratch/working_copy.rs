@@ -124,7 +124,11 @@ impl WorkingCopy {
         if let Some(files) = saved.files {
             let objects = self.sessions.checkpoints.of(&saved.key_id);
             let workspace = async {
-                if self.has_own_workspace() { objects.fill(link, Tree::Workspace, files, |_| false).await } else { Ok(()) }
+                if self.has_own_workspace() {
+                    objects.fill(link, Tree::Workspace, files, |_| false).await
+                } else {
+                    Ok(())
+                }
             };
             tokio::try_join!(workspace, objects.fill(link, Tree::Home, files, |_| false))?;
         }
@@ -144,7 +148,9 @@ impl WorkingCopy {
     pub async fn save_conversations<T>(&self, link: &RunnerClient) -> T {
         let mut progress = self.progress.clone();
         while progress.changed().await.is_ok() {
-            let Progress { session, last_turn: Some(turn), .. } = progress.borrow_and_update().clone() else { continue };
+            let Progress { session, last_turn: Some(turn), .. } = progress.borrow_and_update().clone() else {
+                continue;
+            };
             let (sessions, link, name) = (self.sessions.clone(), link.clone(), self.name.clone());
             let save = async move {
                 let _lock = sessions.save_locks.exclusive(session.id.clone()).await;
@@ -192,7 +198,11 @@ impl WorkingCopy {
     }
 
     /// Returns `None` if the runner is gone.
-    async fn save_patiently(&self, sandbox: &dyn Sandbox, mut link: Option<RunnerClient>) -> Option<Result<(), Failure>> {
+    async fn save_patiently(
+        &self,
+        sandbox: &dyn Sandbox,
+        mut link: Option<RunnerClient>,
+    ) -> Option<Result<(), Failure>> {
         let mut attempts = 0;
         loop {
             let open = match link.take().filter(|link| !link.is_closed()) {
@@ -257,7 +267,8 @@ impl WorkingCopy {
 
     /// A sandbox that has only the session's own directories, and can write them.
     fn helper(&self) -> Spec {
-        let spec = Spec { workspace: None, read_only_workspace: false, agent: None, mounts: Vec::new(), ..self.spec.clone() };
+        let spec =
+            Spec { workspace: None, read_only_workspace: false, agent: None, mounts: Vec::new(), ..self.spec.clone() };
         spec.without_disk_limit()
     }
 }

@@ -90,7 +90,8 @@ async fn files_that_cannot_be_saved_are_kept() {
     let stop = gateway.act("s", "stop");
     let recover = async {
         // One gateway stops the sandbox and keeps the directory. With replicas, it keeps the sandbox too.
-        let has_failed = |log: String| log.contains("cannot save the session's files") || log.contains("storage is away");
+        let has_failed =
+            |log: String| log.contains("cannot save the session's files") || log.contains("storage is away");
         eventually("the save to fail", async || has_failed(gateway.log()).then_some(())).await;
         assert_eq!(directories(&gateway).len(), 1);
         is_refusing.store(false, Ordering::SeqCst);

@@ -63,7 +63,19 @@ impl Server {
     /// Gives the answer if it is a success.
     fn request(&self, method: &str, path: &str) -> Option<String> {
         let mut curl = Command::new("curl");
-        curl.args(["-q", "--silent", "--fail", "--max-time", "60", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-X", method]);
+        curl.args([
+            "-q",
+            "--silent",
+            "--fail",
+            "--max-time",
+            "60",
+            "--noproxy",
+            "*",
+            "--aws-sigv4",
+            "aws:amz:us-east-1:s3",
+            "-X",
+            method,
+        ]);
         curl.args(["--user", &format!("{KEY_ID}:{BUCKET_SECRET}"), &format!("{}/{path}", self.endpoint)]);
         let output = curl.output().expect("the tests need curl");
         output.status.success().then(|| String::from_utf8(output.stdout).unwrap())

@@ -87,7 +87,8 @@ async fn snapshot(State(cache): Shared, Json(with_workspace): Json<bool>) -> Res
         let home = of_home.run(&mut cache.home)?;
         let is_small = with_workspace && walk.entries + of_home.entries <= FEW_ENTRIES;
         let skipped = [walk.skipped, of_home.skipped].concat();
-        let snapshot = Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large, sizes: Sizes::default() };
+        let snapshot =
+            Snapshot { checkpoint: Checkpoint { workspace, home }, skipped, is_large, sizes: Sizes::default() };
         cache.small = is_small.then(|| snapshot.clone());
         Ok(Json(snapshot))
     })

@@ -22,7 +22,12 @@ enum Source<'a> {
 
 /// Sends the objects in the order of `ids`. A file that has changed since the walk is sent as it is now.
 /// `made` are objects that no walk has found.
-pub fn send(roots: &[(&Path, &Directory)], made: &[(ObjectId, Vec<u8>)], ids: &[ObjectId], mut out: impl Write) -> io::Result<()> {
+pub fn send(
+    roots: &[(&Path, &Directory)],
+    made: &[(ObjectId, Vec<u8>)],
+    ids: &[ObjectId],
+    mut out: impl Write,
+) -> io::Result<()> {
     let mut sources: HashMap<ObjectId, Source> = ids.iter().map(|&id| (id, Source::Unknown)).collect();
     for (path, root) in roots {
         find(path, root, &mut sources);

@@ -35,7 +35,17 @@ pub struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub fn new(root: &'a Path, is_excluded: fn(&Path) -> bool) -> Self {
         let started = file_time_now();
-        Self { root, is_excluded, is_whole: false, started, entries: 0, bytes: 0, has_ignored: false, skipped: Vec::new(), skips: 0 }
+        Self {
+            root,
+            is_excluded,
+            is_whole: false,
+            started,
+            entries: 0,
+            bytes: 0,
+            has_ignored: false,
+            skipped: Vec::new(),
+            skips: 0,
+        }
     }
 
     pub fn whole(root: &'a Path) -> Self {
@@ -216,7 +226,8 @@ impl<'a> Walk<'a> {
             }
         };
         self.entries += 1;
-        let (max_bytes, which) = if self.is_whole { (MAX_SAVED_BYTES, "") } else { (MAX_BYTES, " that git does not ignore") };
+        let (max_bytes, which) =
+            if self.is_whole { (MAX_SAVED_BYTES, "") } else { (MAX_BYTES, " that git does not ignore") };
         if self.entries > MAX_ENTRIES || self.bytes > max_bytes {
             let (root, gibibytes) = (self.root.display(), max_bytes >> 30);
             let message = format!("{root} has more than {MAX_ENTRIES} files or {gibibytes} GiB{which}");
