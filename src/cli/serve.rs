@@ -16,6 +16,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use super::{Places, logging};
 use crate::access::admin_key;
 use crate::api::{self, AppState};
+use crate::cluster::{Cluster, Joining};
 use crate::config::Config;
 use crate::session::{Sessions, check_config};
 use crate::store::Store;
@@ -42,7 +43,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let hangup = signal(SignalKind::hangup())?;
     let (config, data_dir) = (Arc::new(places.config()?), places.data_dir()?);
-    let _lock = lock(&data_dir)?;
+    let _lock = lock_with(&data_dir, if config.database.is_some() { File::try_lock_shared } else { File::try_lock })?;
     crate::backup::check_not_restoring(&data_dir)?;
     let address =
         args.listen.as_ref().unwrap_or(&config.listen).trim().trim_start_matches("http://").trim_end_matches('/');
@@ -60,7 +61,8 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     tokio::spawn(closing.clone().run_until_cancelled_owned(reload_on(hangup, places.clone(), state.sessions.clone())));
     crate::heavy::return_freed_memory();
     let address_file = data_dir.join(ADDRESS_FILE);
-    let written = std::fs::write(&address_file, format!("http://{address}\n"));
+    let url = format!("http://{address}\n");
+    let written = std::fs::write(&address_file, &url);
     written.unwrap_or_else(|error| tracing::warn!("cannot write {}: {error}", address_file.display()));
     eprintln!("listening on http://{address}");
 
@@ -68,10 +70,14 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let grace = humantime::format_duration(state.config().sessions.shutdown_grace);
     tracing::info!("stopping; running turns have {grace} to finish, or until the next signal");
     closing.cancel();
-    let _ = std::fs::remove_file(address_file);
+    // Another replica may have written its own address there since.
+    if std::fs::read_to_string(&address_file).is_ok_and(|written| written == url) {
+        let _ = std::fs::remove_file(address_file);
+    }
     state.sessions.shut_down(told_to_stop()).await;
     let _ = tokio::time::timeout(LAST_WRITES, server).await;
     let _ = tokio::time::timeout(LAST_WRITES, store.close()).await;
+    state.cluster.leave().await;
     telemetry::flush().await;
     Ok(ExitCode::SUCCESS)
 }
@@ -95,7 +101,27 @@ async fn open(config: Arc<Config>, data_dir: &Path, store: Store, address: Socke
     if std::env::var_os("MOORAGE_API_KEY").is_none() {
         tracing::info!("the admin key is in {}", data_dir.join("admin.key").display());
     }
-    crate::app::open(config, data_dir, store, crate::cluster::Cluster::alone(), &admin_key, backend).await
+    // The others wait for a replica's answers from when it joins, so all that may take long comes before.
+    let cluster = match store.coordination() {
+        Some(database) => {
+            let joining = Joining { settings: &config.replica, data_dir, has_remote_sandboxes: !backend.can_clone() };
+            Box::pin(Cluster::join(database, joining)).await?
+        }
+        None => Cluster::alone(),
+    };
+    tokio::spawn(exit_when_expelled(cluster.clone()));
+    let opened = crate::app::open(config, data_dir, store, cluster.clone(), &admin_key, backend).await;
+    if opened.is_err() {
+        cluster.leave().await;
+    }
+    opened
+}
+
+/// Nothing is stopped or cleaned up, because its sessions and their sandboxes now belong to others.
+async fn exit_when_expelled(cluster: Cluster) {
+    cluster.expelled().await;
+    tracing::error!("this replica was out of touch for too long, and the others have taken over; start it again");
+    std::process::exit(1);
 }
 
 async fn reload_on(mut hangup: Signal, mut places: Places, sessions: Sessions) {
@@ -117,13 +143,17 @@ async fn reload_on(mut hangup: Signal, mut places: Places, sessions: Sessions) {
 
 /// Makes the data directory this gateway's alone, for as long as the file is open.
 pub(super) fn lock(data_dir: &Path) -> anyhow::Result<File> {
+    lock_with(data_dir, File::try_lock)
+}
+
+fn lock_with(data_dir: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> anyhow::Result<File> {
     let file = DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(data_dir)
         .and_then(|()| File::create(data_dir.join("lock")));
     let file = file.with_context(|| format!("cannot write in the data directory {}", data_dir.display()))?;
-    match file.try_lock() {
+    match try_lock(&file) {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
             bail!("another gateway is using {}; stop it, or pass another --data-dir", data_dir.display())

@@ -118,6 +118,15 @@ impl Store {
         !matches!(self.readers, Readers::Sqlite(_))
     }
 
+    /// `None` on SQLite, which one gateway has to itself.
+    pub fn coordination(&self) -> Option<Arc<dyn Coordination>> {
+        match &self.readers {
+            Readers::Sqlite(_) => None,
+            #[cfg(feature = "cluster")]
+            Readers::Postgres(postgres) => Some(postgres.coordination()),
+        }
+    }
+
     /// Closes the connections, which moves SQLite's write-ahead log into the database file.
     pub async fn close(&self) {
         match &self.readers {

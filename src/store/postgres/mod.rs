@@ -1,5 +1,6 @@
 //! The store on PostgreSQL, which several gateways can share.
 
+mod coordination;
 mod reader;
 mod retry;
 mod statement;
@@ -20,11 +21,14 @@ pub(super) use text::unescape;
 
 use self::retry::{CONNECT_TIMEOUT, Retries, is_transient, within};
 use super::open::{DATABASE_ID_FILE, database_id, explain_migration_error, migrator};
-use super::sql::{Sql, sql};
-use super::{DATABASE_FILE, Readers, Store};
+use super::sql::Sql;
+use super::{Coordination, DATABASE_FILE, Readers, Store};
 use crate::config::Database;
 
-const MIGRATIONS: &[(&str, &str)] = &[("schema", include_str!("../../../migrations/postgres/0001_schema.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("schema", include_str!("../../../migrations/postgres/0001_schema.sql")),
+    ("replicas", include_str!("../../../migrations/postgres/0002_replicas.sql")),
+];
 
 const READERS: u32 = 8;
 
@@ -43,6 +47,7 @@ const SETTINGS: [(&str, &str); 6] = [
 #[derive(Clone)]
 pub(super) struct Postgres {
     pool: PgPool,
+    /// Once this is set, each write first runs it, and fails unless it finds a row.
     guard: Arc<parking_lot::Mutex<Option<Arc<Sql>>>>,
 }
 
@@ -54,6 +59,10 @@ impl std::fmt::Debug for Postgres {
 }
 
 impl Postgres {
+    pub fn coordination(&self) -> Arc<dyn Coordination> {
+        Arc::new(coordination::Coordinator::new(self))
+    }
+
     pub async fn close(&self) {
         self.pool.close().await;
     }
@@ -102,13 +111,6 @@ impl Store {
         match &self.readers {
             Readers::Postgres(postgres) => Some(&postgres.pool),
             Readers::Sqlite(_) => None,
-        }
-    }
-
-    /// Every later write on PostgreSQL first runs `select`, which has one parameter, and fails unless that finds a row.
-    pub fn guard_writes(&self, select: &'static str, parameter: &str) {
-        if let Readers::Postgres(postgres) = &self.readers {
-            *postgres.guard.lock() = Some(Arc::new(sql!(select, parameter)));
         }
     }
 }
