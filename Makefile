@@ -32,7 +32,8 @@ bench:
 	scripts/prepared cargo bench --locked --profile dist $(ARGS)
 
 faults:
-	MOORAGE_FAULT_TURNS=200 scripts/prepared cargo test --locked --all-features --test it faults -- --nocapture
+	MOORAGE_FAULT_TURNS=200 MOORAGE_REPLICA_FAULT_TURNS=2000 \
+		scripts/prepared cargo test --locked --all-features --test it faults -- --nocapture
 
 lint:
 	scripts/lint

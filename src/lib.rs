@@ -6,6 +6,7 @@
 pub mod access;
 pub mod api;
 pub mod app;
+mod authority;
 pub mod backup;
 pub mod blob;
 mod capacity;

@@ -3,7 +3,7 @@ CREATE TABLE replicas (
     id          TEXT COLLATE "C" PRIMARY KEY,
     seq         BIGINT GENERATED ALWAYS AS IDENTITY,
     address     TEXT NOT NULL,
-    certificate BYTEA NOT NULL,
+    certificate TEXT NOT NULL,
     token       TEXT NOT NULL,
     expires_at  TIMESTAMPTZ NOT NULL
 );

@@ -4,7 +4,6 @@
 //! a replica, and only a replica can read what is sent to it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,12 +15,12 @@ use axum::response::IntoResponse;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
-use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::Cluster;
-use crate::config;
+use crate::authority::Authority;
+use crate::config::{self, Host};
 use crate::store::{Coordination, ReplicaRecord};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -53,19 +52,16 @@ impl Listener {
             bound.set_ip(database.local_address().await?);
         }
         let address = settings.address.clone().unwrap_or_else(|| bound.to_string());
-        let host = address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
-        let made = rcgen::generate_simple_self_signed([host.to_owned()])?;
-        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-        let tls = rustls::ServerConfig::builder()
-            .with_no_client_auth()
-            .with_single_cert(vec![made.cert.der().clone()], key.into())?;
+        let host = address.rsplit_once(':').and_then(|(host, _)| Host::parse(host));
+        let host = host.with_context(|| format!("{address} is no address by which replicas can reach this one"))?;
+        let authority = Authority::temporary(&format!("moorage replica {id}"))?;
         let token = format!("{}{}", uuid::Uuid::new_v4().simple(), uuid::Uuid::new_v4().simple());
         let listener = Self {
             socket: Mutex::new(Some(socket)),
-            acceptor: Arc::new(tls).into(),
+            acceptor: authority.server_config(&host)?.into(),
             authorization: blake3::hash(format!("Bearer {token}").as_bytes()),
         };
-        Ok((listener, ReplicaRecord { id: id.to_owned(), address, certificate: made.cert.der().to_vec(), token }))
+        Ok((listener, ReplicaRecord { id: id.to_owned(), address, certificate: authority.pem, token }))
     }
 }
 

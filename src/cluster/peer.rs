@@ -74,7 +74,7 @@ impl Member {
 impl Peer {
     fn new(record: ReplicaRecord) -> anyhow::Result<Self> {
         let builder = Client::builder().no_proxy().http1_only().connect_timeout(CONNECT_LIMIT);
-        let client = builder.tls_certs_only([Certificate::from_der(&record.certificate)?]).build()?;
+        let client = builder.tls_certs_only([Certificate::from_pem(record.certificate.as_bytes())?]).build()?;
         Ok(Self(Arc::new(Known { record, client, left: CancellationToken::new() })))
     }
 

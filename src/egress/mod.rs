@@ -25,4 +25,3 @@ pub use grant::Grant;
 pub use model::ModelProxy;
 pub use network::{NetworkProxy, Recorder, Resolver, SecretSource, public_addresses, system_resolver};
 pub use provider::ProviderClients;
-pub use secrets::Authority;

@@ -10,8 +10,9 @@ use moorage_protocol::secrets::SandboxSecrets;
 use secrecy::ExposeSecret;
 
 use super::Services;
+use crate::authority::Authority;
 use crate::config::{Overlay, Profile, Secret, ServerCredential};
-use crate::egress::{Authority, SecretSource};
+use crate::egress::SecretSource;
 use crate::id::KeyId;
 use crate::store::{SessionRecord, SessionSpec, Store};
 use crate::vaults::{Vaults, secret_for_server};

@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 
 use super::{create, read};
+use crate::authority::Authority;
 use crate::blob::Blobs;
-use crate::{access, egress, sandbox, vaults};
+use crate::{access, sandbox, vaults};
 
 struct Key {
     file: &'static str,
@@ -21,7 +22,7 @@ const KEYS: [Key; 5] = [
     Key { file: access::ADMIN_KEY_FILE, variable: Some("MOORAGE_API_KEY"), generate: secret },
     Key { file: access::LINK_KEY_FILE, variable: None, generate: secret },
     Key { file: vaults::KEY_FILE, variable: Some(vaults::KEY_VARIABLE), generate: secret },
-    Key { file: egress::Authority::KEY_FILE, variable: None, generate: egress::Authority::generate_key },
+    Key { file: Authority::KEY_FILE, variable: None, generate: Authority::generate_key },
     Key { file: sandbox::IDENTITY_FILE, variable: None, generate: || Ok(sandbox::new_identity().into()) },
 ];
 

@@ -17,8 +17,8 @@ pub struct ReplicaRecord {
     pub id: String,
     /// `HOST:PORT`.
     pub address: String,
-    /// Its own TLS certificate, in DER.
-    pub certificate: Vec<u8>,
+    /// That of the authority which has signed its TLS certificate, in PEM.
+    pub certificate: String,
     /// What it asks of those who call it.
     pub token: String,
 }

@@ -13,6 +13,8 @@ mod openai;
 mod operations;
 mod providers;
 mod real_model;
+#[cfg(feature = "cluster")]
+mod replicas;
 mod repos;
 mod runner;
 mod sandbox;

@@ -42,8 +42,12 @@ impl Backend for Attached {
         }
     }
 
-    async fn adopt(&self) -> anyhow::Result<Vec<(SessionId, Arc<dyn Sandbox>)>> {
+    async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
         Ok(Vec::new())
+    }
+
+    async fn adopt(&self, _: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
+        Ok(None)
     }
 
     async fn erase(&self, _: &SessionId) -> anyhow::Result<()> {

@@ -26,8 +26,9 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::exchange::{self, SecretExchange};
 use super::{NetworkProxy, ProxyDenial};
+use crate::authority::Authority;
 use crate::config::Host;
-use crate::egress::secrets::{Authority, Mask};
+use crate::egress::secrets::Mask;
 
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;

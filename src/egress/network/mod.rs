@@ -33,7 +33,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 
-use super::{Authority, Grant};
+use super::Grant;
+use crate::authority::Authority;
 use crate::config::{Host, Secret};
 
 /// Each connection is stored as an event, so their rate has a limit. One that could not be recorded is not made.

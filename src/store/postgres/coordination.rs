@@ -43,7 +43,10 @@ impl Coordinator {
 
 fn pool(store: &Postgres, connections: u32) -> PgPool {
     let options = PgPoolOptions::new().max_connections(connections).max_lifetime(None).idle_timeout(None);
-    options.test_before_acquire(false).acquire_timeout(TIME_LIMIT).connect_lazy_with((*store.pool.connect_options()).clone())
+    options
+        .test_before_acquire(false)
+        .acquire_timeout(TIME_LIMIT)
+        .connect_lazy_with((*store.pool.connect_options()).clone())
 }
 
 async fn fetch(pool: &PgPool, statement: Query<'_, Driver, PgArguments>) -> Result<Vec<PgRow>> {
@@ -68,7 +71,8 @@ impl Coordination for Coordinator {
         if options.get_socket().is_some() || options.get_host().starts_with('/') {
             return Ok(Ipv4Addr::LOCALHOST.into());
         }
-        let mut servers = Vec::from_iter(lookup_host((options.get_host().trim_matches(['[', ']']), options.get_port())).await?);
+        let mut servers =
+            Vec::from_iter(lookup_host((options.get_host().trim_matches(['[', ']']), options.get_port())).await?);
         servers.sort_by_key(|server| server.is_ipv6());
         let server = servers.first().context("the database's host has no address")?;
         let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -96,7 +100,8 @@ impl Coordination for Coordinator {
     }
 
     async fn replicas(&self) -> Result<Vec<ReplicaRecord>> {
-        let rows = fetch(&self.pool, query("SELECT id, address, certificate, token FROM replicas ORDER BY seq")).await?;
+        let rows =
+            fetch(&self.pool, query("SELECT id, address, certificate, token FROM replicas ORDER BY seq")).await?;
         let read = |row: &PgRow| {
             let (id, address, certificate, token) = sqlx::FromRow::from_row(row)?;
             Ok(ReplicaRecord { id, address, certificate, token })
@@ -163,8 +168,12 @@ impl Coordination for Coordinator {
     }
 
     async fn sessions_to_adopt(&self, replica: &str) -> Result<Vec<SessionId>> {
-        let select = query("SELECT session_id FROM leases WHERE replica_id IS NULL OR (replica_id = $1 AND is_inherited)");
-        Ok(texts(&fetch(&self.pool, select.bind(replica)).await?)?.iter().filter_map(|id| SessionId::parse(id)).collect())
+        let select =
+            query("SELECT session_id FROM leases WHERE replica_id IS NULL OR (replica_id = $1 AND is_inherited)");
+        Ok(texts(&fetch(&self.pool, select.bind(replica)).await?)?
+            .iter()
+            .filter_map(|id| SessionId::parse(id))
+            .collect())
     }
 
     async fn notify(&self, payloads: &[String]) -> Result<()> {

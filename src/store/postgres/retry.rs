@@ -66,5 +66,5 @@ pub fn is_transient(error: &sqlx::Error) -> bool {
 
 pub fn unavailable(error: &sqlx::Error) -> Failure {
     tracing::error!("the database has been out of reach for {} s: {error}", PATIENCE.as_secs());
-    Failure::new(Code::Internal, "The gateway cannot reach its database. Try again later.")
+    Failure::new(Code::ReplicaUnavailable, "The gateway cannot reach its database. Try again later.")
 }

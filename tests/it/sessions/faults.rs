@@ -15,31 +15,31 @@ use crate::support::{Call, Client, Conversation, Gateway, Reply, Response, Setup
 
 const CLIENTS: usize = 4;
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 #[derive(Default)]
-struct Tally {
-    counts: Mutex<BTreeMap<String, usize>>,
+pub struct Tally {
+    pub counts: Mutex<BTreeMap<String, usize>>,
     /// The session, prompt and reply of each turn that a client was given whole.
     acknowledged: Mutex<Vec<(String, String, String)>>,
-    ended: AtomicUsize,
+    pub ended: AtomicUsize,
 }
 
 impl Tally {
-    fn count(&self, what: &str) {
+    pub fn count(&self, what: &str) {
         *self.counts.lock().unwrap().entry(what.into()).or_default() += 1;
     }
 }
 
 /// What the user has said, without the notes that tell the model to go on after a broken stream.
-fn prompts(call: &Call) -> Vec<String> {
+pub fn prompts(call: &Call) -> Vec<String> {
     call.user_texts().into_iter().filter(|text| !text.starts_with("A network error")).collect()
 }
 
 /// A model that runs one tool for each prompt, then answers slowly, and whose stream sometimes breaks.
-fn script(call: &Call, cut: bool) -> Reply {
+pub fn script(call: &Call, cut: bool) -> Reply {
     let (prompt, pause) = (prompts(call).pop().unwrap(), Duration::from_millis(40));
     let has_run = call.all_tool_results().iter().any(|result| result.text.trim() == prompt);
     let reply = Reply::new().text(if has_run { "Done " } else { "Doing " }).pause(pause);

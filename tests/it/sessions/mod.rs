@@ -2,7 +2,7 @@
 
 mod api;
 mod disk;
-mod faults;
+pub mod faults;
 mod forks;
 mod hibernation;
 mod large;
@@ -19,20 +19,20 @@ mod waking;
 use crate::support::{Client, Conversation, Response};
 
 /// A shell conversation after its first turn, and its session.
-async fn shell(client: &Client, line: &str) -> (Conversation, String) {
+pub async fn shell(client: &Client, line: &str) -> (Conversation, String) {
     let mut chat = client.conversation("shell");
     let session = chat.say(line).await.session();
     (chat, session)
 }
 
 /// What a shell printed.
-fn printed(reply: &Response) -> String {
+pub fn printed(reply: &Response) -> String {
     reply.text().trim().to_owned()
 }
 
 /// A command line that prints `waiting`, and goes on once [`release`] has been called.
-const HOLD: &str = "mkfifo gate; echo waiting; read _ < gate; rm gate";
+pub const HOLD: &str = "mkfifo gate; echo waiting; read _ < gate; rm gate";
 
-async fn release(client: &Client, session: &str) {
+pub async fn release(client: &Client, session: &str) {
     client.exec(session, "until [ -p gate ]; do sleep 0.02; done; echo > gate").await;
 }

@@ -34,6 +34,12 @@ impl Conversation {
         self
     }
 
+    /// Sends its next requests to another gateway.
+    pub fn through(&mut self, client: &Client) -> &mut Self {
+        self.client = client.clone();
+        self
+    }
+
     pub fn add(&mut self, role: &str, content: impl Into<Value>) -> &mut Self {
         self.messages.push(json!({"role": role, "content": content.into()}));
         self

@@ -69,6 +69,12 @@ impl Setup {
         self.config("")
     }
 
+    /// Uses a model that other gateways use too. It must come before `config`.
+    pub fn model(mut self, model: Model) -> Self {
+        self.model = model;
+        self.config("")
+    }
+
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self
@@ -215,7 +221,11 @@ impl Gateway {
 
     /// Sends SIGTERM and does not wait.
     pub fn terminate(&mut self) {
-        self.process.signal(Signal::TERM);
+        self.signal(Signal::TERM);
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.process.signal(signal);
     }
 
     pub async fn exited(&mut self) -> ExitStatus {

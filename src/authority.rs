@@ -1,7 +1,7 @@
-//! The certificate authority that one sandbox trusts for the hosts of its secrets.
+//! Certificate authorities: the one that a sandbox trusts for the hosts of its secrets, and a replica's own.
 //!
-//! An authority is a name and a key. The name has the session's id, so no other sandbox accepts its certificates. The
-//! key is kept in the data directory, so the programs in a sandbox go on trusting a gateway that has restarted.
+//! An authority is a name and a key. A sandbox's has the session's id in its name, so no other sandbox accepts its
+//! certificates. Its key is kept in the data directory, so programs go on trusting a gateway that has restarted.
 
 use std::io::{ErrorKind, Write};
 use std::path::Path;
@@ -37,7 +37,16 @@ impl Authority {
     pub fn open(data_dir: &Path, session: &SessionId) -> anyhow::Result<Self> {
         let path = data_dir.join(Self::KEY_FILE);
         let key = read_or_create_key(data_dir, &path).with_context(|| format!("cannot use {}", path.display()))?;
-        let mut params = key.params(&format!("moorage {session}"));
+        Self::new(key, &format!("moorage {session}"))
+    }
+
+    /// One whose key is kept nowhere.
+    pub fn temporary(name: &str) -> anyhow::Result<Self> {
+        Self::new(Key::parse(&Key::generate()?)?, name)
+    }
+
+    fn new(key: Key, name: &str) -> anyhow::Result<Self> {
+        let mut params = key.params(name);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let pem = params.self_signed(&key)?.pem();

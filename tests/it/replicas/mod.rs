@@ -1,0 +1,7 @@
+//! Several gateways on one real PostgreSQL database and one real bucket.
+
+mod failover;
+mod faults;
+mod forwarding;
+mod relay;
+pub mod rig;
