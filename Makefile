@@ -1,7 +1,10 @@
 # `make run` serves; pass it options with ARGS="--listen 127.0.0.1:9000".
 # `make test ARGS=sandbox` runs the tests whose names hold that word.
 
-.PHONY: run build dist test test-install test-kubernetes test-model bench faults lint
+.PHONY: run build dist test test-postgres test-install test-kubernetes test-model bench faults lint
+
+# What `make test` repeats on PostgreSQL, for the statements that tests/core does not reach. These need no engine.
+ON_POSTGRES = openai::conversations openai::files openai::webhooks fleet::costs checkpoints::faults
 
 run: build
 	@command -v bwrap >/dev/null || scripts/packages bwrap:bubblewrap || echo "Going on: Docker or Podman will do too."
@@ -16,6 +19,13 @@ dist:
 
 test:
 	scripts/prepared cargo test --locked --all-features --lib --test '*' $(ARGS)
+ifeq ($(ARGS),)
+	MOORAGE_TEST_DATABASE=postgres cargo test --locked --all-features --test core
+	MOORAGE_TEST_DATABASE=postgres cargo test --locked --all-features --test it -- $(ON_POSTGRES)
+endif
+
+test-postgres:
+	MOORAGE_TEST_DATABASE=postgres scripts/prepared cargo test --locked --all-features --test '*' $(ARGS)
 
 test-install: dist
 	tests/install/run
@@ -29,7 +39,7 @@ test-model:
 
 bench:
 	scripts/last-release
-	scripts/prepared cargo bench --locked --profile dist $(ARGS)
+	scripts/prepared cargo bench --locked --profile dist --all-features $(ARGS)
 
 faults:
 	MOORAGE_FAULT_TURNS=200 MOORAGE_REPLICA_FAULT_TURNS=2000 \

@@ -20,14 +20,15 @@ mod front;
 #[allow(dead_code)]
 #[path = "../../tests/it/repos/gitea.rs"]
 mod gitea;
+mod history;
 mod one_shot;
 mod pressure;
 #[allow(dead_code)]
 #[path = "../../tests/it/sessions/processes.rs"]
 mod processes;
 mod repositories;
-mod scale;
 mod starts;
+mod stored;
 #[allow(dead_code)]
 #[path = "../../tests/it/agents/subject.rs"]
 mod subject;
@@ -66,9 +67,10 @@ fn main() {
         ("refills", starts::refills().boxed_local()),
         ("containers", starts::containers().boxed_local()),
         ("frozen", freezing::frozen().boxed_local()),
-        ("history", scale::long_history().boxed_local()),
+        ("history", history::long_history().boxed_local()),
         ("crowd", crowd::against_last_release().boxed_local()),
-        ("stored", scale::stored_sessions().boxed_local()),
+        ("stored", stored::routing_and_listing().boxed_local()),
+        ("search", stored::search().boxed_local()),
         ("checkpoints", checkpoints::large_workspace().boxed_local()),
         ("repositories", repositories::second_session().boxed_local()),
         ("pressure", pressure::all().boxed_local()),

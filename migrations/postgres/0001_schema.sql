@@ -18,11 +18,8 @@ BEGIN ATOMIC
 END;
 
 -- One row. A data directory keeps this id, so that it is never used with another database.
-CREATE TABLE installation (
-    id          TEXT NOT NULL,
-    is_imported BOOLEAN NOT NULL  -- whether `moorage migrate` has filled the database
-);
-INSERT INTO installation VALUES (gen_random_uuid(), FALSE);
+CREATE TABLE installation (id TEXT NOT NULL);
+INSERT INTO installation VALUES (gen_random_uuid());
 
 -- The number of the last transaction of each process that writes.
 CREATE TABLE writers (

@@ -24,7 +24,7 @@ use crate::checkpoint::{Checkpoints, LeftOut};
 use crate::config::{Config, Environment};
 use crate::id::SessionId;
 use crate::sandbox::{self, Backend, Spec};
-use crate::store::{DATABASE_FILE, Store};
+use crate::store::{DATABASE_FILE, DATABASE_ID_FILE, Store};
 
 /// In the data directory until a restore is whole.
 const MARKER: &str = "restoring";
@@ -66,7 +66,7 @@ fn is_data(name: &str) -> bool {
     name.starts_with(DATABASE_FILE)
         || is_key_file(name)
         || Storage::DIRECTORIES.contains(&name)
-        || ["sessions", "sandboxes", sandbox::IDENTITY_FILE].contains(&name)
+        || ["sessions", "sandboxes", sandbox::IDENTITY_FILE, DATABASE_ID_FILE].contains(&name)
 }
 
 fn is_key_file(name: &str) -> bool {

@@ -1,4 +1,4 @@
-//! The commands. All but `serve`, `doctor`, `install` and `restore` are clients of the API.
+//! The commands. All but `serve`, `doctor`, `install`, `restore` and `migrate` are clients of the API.
 
 mod approvals;
 mod attach;
@@ -23,6 +23,7 @@ mod local_checkout;
 mod logging;
 mod logs;
 mod mcp;
+mod migrate;
 mod open;
 mod output;
 mod own_environment;
@@ -141,6 +142,9 @@ enum Command {
     Backup(backup::Backup),
     /// Make a new data directory from a backup
     Restore(backup::Restore),
+    /// Move a data directory to PostgreSQL, to S3 or to both
+    #[command(after_help = migrate::HELP)]
+    Migrate,
     /// Print a shell's completions for these commands
     #[command(after_help = "Example:\n  moorage completions bash > ~/.local/share/bash-completion/completions/moorage")]
     Completions { shell: clap_complete::Shell },
@@ -222,6 +226,7 @@ fn run(Cli { command, places }: Cli) -> anyhow::Result<ExitCode> {
             Command::Df(args) => df::run(args, &places).await,
             Command::Backup(args) => backup::backup(args, &places).await,
             Command::Restore(args) => backup::restore(args, &places).await,
+            Command::Migrate => migrate::run(&places).await,
             Command::Completions { shell } => completions(shell),
             Command::Man { dir } => manual_pages(&dir),
         }

@@ -14,7 +14,7 @@ use crate::access::Caller;
 use crate::id::{KeyId, SessionId};
 use crate::name::Name;
 use crate::sandbox::session_directory;
-use crate::store::{DATABASE_FILE, SessionRows, from_blob};
+use crate::store::{SessionRows, from_blob};
 
 /// All sizes are in bytes.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -119,15 +119,13 @@ impl Sessions {
 
     async fn measure_gateway(&self) -> Result<GatewayDiskUsage, Failure> {
         let data_dir = &self.services.data_dir;
-        let size =
-            |suffix| std::fs::metadata(data_dir.join(format!("{DATABASE_FILE}{suffix}"))).map_or(0, |it| it.len());
         let mut templates = 0;
         for (id, ..) in self.store().all_templates().await? {
             templates += self.measure_files(&id).await?.iter().sum::<u64>();
         }
         let [agents, runtime] = measure(["agents", "runtime"].map(|name| data_dir.join(name))).await?;
         let disk = rustix::fs::statvfs(data_dir).map_err(Failure::internal)?;
-        let (database, free) = (size("") + size("-wal"), disk.f_bavail * disk.f_frsize);
+        let (database, free) = (self.store().database_bytes().await?, disk.f_bavail * disk.f_frsize);
         Ok(GatewayDiskUsage { database, programs: agents + runtime, templates, free })
     }
 

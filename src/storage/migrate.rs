@@ -16,22 +16,31 @@ use crate::id::{KeyId, SessionId};
 use crate::sandbox::{self, Backend, Spec};
 use crate::store::Store;
 
+/// In the bucket until all files are there.
+const UNFINISHED: &str = "migrating";
 const BLOBS_AT_ONCE: usize = 8;
 const SESSIONS_AT_ONCE: usize = 4;
 
 /// `target` has the data directory's rows already, and the bucket as its storage. The caller holds the directory's
-/// lock. Returns the number of sessions whose files were saved.
+/// lock. Returns the number of sessions whose files were saved, or `None` if the bucket had them already.
 ///
 /// Nothing is removed from the directory. No gateway starts on `target` before this has finished, and after a failure
 /// it can be run again.
-pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow::Result<u64> {
+pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow::Result<Option<u64>> {
     let bucket = target.storage().bucket().context("set `storage` to the bucket that is to have the files")?;
     match (read(bucket, DATABASE_ID).await?, target.bucket_id().await?) {
-        (None, _) => {}
-        (Some(of_bucket), Some(id)) if of_bucket == id => bail!("this database's files are in `storage` already"),
+        (None, None) => {}
+        (None, Some(_)) if read(bucket, UNFINISHED).await?.is_some() => {}
+        (None, Some(_)) => bail!("this database keeps its files in another bucket or prefix; correct `storage`"),
+        (Some(of_bucket), Some(id)) if of_bucket == id => return Ok(None),
         (Some(_), _) => bail!(TAKEN),
     }
+    target.check_all_stopped().await?;
     let backend = sandbox::open(&config.sandbox, data_dir).await?;
+    // These are warm ones that a crash has left, and the helpers of an earlier try.
+    for (_, sandbox) in backend.adopt_all().await? {
+        sandbox.stop().await?;
+    }
     keys::upload(bucket, data_dir).await?;
     for directory in Storage::DIRECTORIES {
         let paths = files_below(data_dir, directory).map_err(anyhow::Error::from);
@@ -43,6 +52,7 @@ pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow
     }
 
     // From here on the database names objects that only the bucket has.
+    create(bucket, UNFINISHED, "moorage migrate".into()).await?;
     let id = target.choose_bucket_id().await?;
     let mover = Mover { config, data_dir, backend, checkpoints: Checkpoints::new(target.clone()) };
     let mut saved = 0;
@@ -61,7 +71,8 @@ pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow
         }
     }
     create(bucket, DATABASE_ID, id.into()).await?;
-    Ok(saved)
+    bucket.delete(UNFINISHED).await.map_err(plainly)?;
+    Ok(Some(saved))
 }
 
 async fn copy_blob(data_dir: &Path, path: &Path, bucket: &Blobs) -> anyhow::Result<()> {

@@ -14,6 +14,16 @@ pub struct SessionRows {
 }
 
 impl Store {
+    /// What the database takes on its disk.
+    pub async fn database_bytes(&self) -> Result<u64> {
+        let Ok(options) = self.sqlite_options() else {
+            let select = sql!("SELECT pg_database_size(current_database()) AS bytes");
+            return Ok(self.row(select, |row| row.get("bytes")).await?.unwrap_or_default());
+        };
+        let files = [options.get_filename().to_owned(), options.get_filename().with_extension("db-wal")];
+        Ok(files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum())
+    }
+
     /// The next few sessions of a key, or of all keys, in the order of their ids.
     pub async fn session_rows(&self, key: Option<&KeyId>, after: Option<&SessionId>) -> Result<Vec<SessionRows>> {
         // `octet_length` takes a value's size from its row's header, and does not read the value.

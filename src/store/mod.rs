@@ -62,6 +62,7 @@ pub use listing::{Cursor, Filter, Order};
 pub use messages::{MessageRecord, MessageState, MessageWrite};
 use moorage_protocol::failure::Failure;
 pub use objects::{NewDirectory, StoredContent};
+pub use open::DATABASE_ID_FILE;
 pub use overview::{LastTurn, Overview, TurnStatus};
 pub use saved_files::SavedFiles;
 pub use sessions::{Retention, SessionRecord, SessionSpec, State, Status};

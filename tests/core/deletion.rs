@@ -96,6 +96,10 @@ async fn a_client_that_is_still_reading_a_deleted_turn_gets_an_error_and_no_shor
 #[tokio::test]
 async fn text_that_is_deleted_during_a_backup_is_gone_soon_after_it() {
     use sqlx::{ConnectOptions, Connection};
+    if crate::postgres::is_default() {
+        // Only SQLite has a log that the gateway empties.
+        return;
+    }
     let gateway = Gateway::start("").await;
     let session = gateway.say(&mut Chat::default(), "secret words").await.session();
     let options = sqlx::sqlite::SqliteConnectOptions::new().filename(gateway.data_dir().join("moorage.db"));

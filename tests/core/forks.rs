@@ -9,6 +9,9 @@ async fn stored_bytes(gateway: &Gateway) -> i64 {
     let options = sqlx::sqlite::SqliteConnectOptions::new().filename(gateway.data_dir().join("moorage.db"));
     let sum = "SELECT (SELECT sum(length(messages) + length(coalesce(exchanges, ''))) FROM turn_inputs)
                     + (SELECT sum(length(event)) FROM events)";
+    if let Some(database) = &gateway.database {
+        return database.run(sum).parse().unwrap();
+    }
     sqlx::query_scalar(sum).fetch_one(&mut options.connect().await.unwrap()).await.unwrap()
 }
 

@@ -143,8 +143,11 @@ impl Gateway {
         self.dir.path()
     }
 
-    /// The files of the data directory that have this text.
+    /// The files of the data directory that have this text. A dump stands for a PostgreSQL database.
     pub fn files_with(&self, text: &str) -> Vec<PathBuf> {
+        if let Some(database) = &self.database {
+            std::fs::write(self.data_dir().join("dump.sql"), database.dump()).unwrap();
+        }
         let has_text = |path: &PathBuf| memchr::memmem::find(&std::fs::read(path).unwrap(), text.as_bytes()).is_some();
         files_below(self.data_dir()).into_iter().filter(has_text).collect()
     }

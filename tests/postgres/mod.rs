@@ -95,6 +95,24 @@ impl Database {
     pub fn server(&self) -> &Server {
         &self.server
     }
+
+    /// Runs a script as `psql` does, and gives the rows, one to a line.
+    pub fn run(&self, script: &str) -> String {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(script.as_bytes()).unwrap();
+        self.client("psql", &["-qXAt", "--set=ON_ERROR_STOP=1", "--file", file.path().to_str().unwrap()])
+    }
+
+    /// A script that makes the tables and their rows.
+    pub fn dump(&self) -> String {
+        self.client("pg_dump", &["--no-owner", "--no-privileges"])
+    }
+
+    fn client(&self, program: &str, arguments: &[&str]) -> String {
+        let output = Command::new(program).args(arguments).args(["--dbname", &self.url]).output().unwrap();
+        assert!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim_end().to_owned()
+    }
 }
 
 impl Drop for Database {

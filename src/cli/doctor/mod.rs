@@ -74,7 +74,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
     let data_dir = places.data_dir()?;
     if let Some(config) = report.passes("config", places.config()) {
         report.add("config", Status::Ok, format!("the default profile is {}", config.default_profile));
-        database::check(&mut report, &config).await;
+        database::check(&mut report, &config, &data_dir).await;
         if let Some(bucket) = &config.storage
             && report.passes("storage", crate::blob::Storage::open(&config, &data_dir).await).is_some()
         {

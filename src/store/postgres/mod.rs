@@ -1,6 +1,7 @@
 //! The store on PostgreSQL, which several gateways can share.
 
 mod coordination;
+mod import;
 mod reader;
 mod retry;
 mod statement;
@@ -20,7 +21,7 @@ use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 pub(super) use text::unescape;
 
 use self::retry::{CONNECT_TIMEOUT, Retries, is_transient, within};
-use super::open::{DATABASE_ID_FILE, database_id, explain_migration_error, migrator};
+use super::open::{DATABASE_ID_FILE, explain_migration_error, migrator, read_id};
 use super::sql::Sql;
 use super::{Coordination, DATABASE_FILE, Readers, Store};
 use crate::config::Database;
@@ -93,11 +94,13 @@ impl Store {
         Self::new(writer, Readers::Postgres(postgres), data_dir)
     }
 
-    /// Connects once and changes nothing. Returns the server's version, and whether the connection is encrypted.
-    pub async fn try_postgres(database: &Database) -> anyhow::Result<(String, bool)> {
+    /// Checks the database for use with `data_dir`, and changes nothing. Returns the server's version, and whether
+    /// the connection is encrypted.
+    pub async fn try_postgres(database: &Database, data_dir: &Path) -> anyhow::Result<(String, bool)> {
         let tried = async {
             let mut connection = within(CONNECT_TIMEOUT, options(database)?.connect()).await?;
             check_server(&mut connection).await?;
+            check_data_dir(data_dir, installation_id(&mut connection).await.ok().as_deref())?;
             let select = "SELECT current_setting('server_version'), ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
             let found = sqlx::query_as(select).fetch_one(&mut connection).await?;
             connection.close().await?;
@@ -148,23 +151,39 @@ async fn migrate(connection: &mut PgConnection) -> anyhow::Result<()> {
     Ok(())
 }
 
+async fn installation_id(connection: &mut PgConnection) -> sqlx::Result<String> {
+    sqlx::query_scalar("SELECT id FROM installation").fetch_one(connection).await
+}
+
 async fn claim_data_dir(connection: &mut PgConnection, data_dir: &Path) -> anyhow::Result<()> {
-    let select = sqlx::query_as("SELECT id, is_imported FROM installation");
-    let (id, is_imported): (String, bool) = select.fetch_one(connection).await?;
+    let id = installation_id(connection).await?;
+    check_data_dir(data_dir, Some(&id))?;
+    if Store::is_on_postgres(data_dir)? { Ok(()) } else { write_id(data_dir, DATABASE_ID_FILE, &id) }
+}
+
+/// A database that no gateway has opened has no id.
+fn check_data_dir(data_dir: &Path, id: Option<&str>) -> anyhow::Result<()> {
     let shown = data_dir.display();
-    if let Some(known) = database_id(data_dir)? {
-        ensure!(known == id, "{shown} has been used with another database; name that one, or pass another --data-dir");
-        return Ok(());
+    match read_id(data_dir, DATABASE_ID_FILE)? {
+        Some(known) => ensure!(
+            Some(known.as_str()) == id,
+            "{shown} has been used with another database; name that one, or pass another --data-dir"
+        ),
+        None => ensure!(
+            !data_dir.join(DATABASE_FILE).exists(),
+            "{shown} has a database of its own; move its data with `moorage migrate`, or pass another --data-dir"
+        ),
     }
-    ensure!(
-        is_imported || !data_dir.join(DATABASE_FILE).exists(),
-        "{shown} has a database of its own; move its data with `moorage migrate`, or pass another --data-dir"
-    );
+    Ok(())
+}
+
+fn write_id(data_dir: &Path, name: &str, id: &str) -> anyhow::Result<()> {
     let write = || {
         let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
         writeln!(file, "{id}")?;
         file.as_file().sync_all()?;
-        anyhow::Ok(file.persist(data_dir.join(DATABASE_ID_FILE)).map(drop)?)
+        file.persist(data_dir.join(name))?;
+        anyhow::Ok(std::fs::File::open(data_dir)?.sync_all()?)
     };
-    write().with_context(|| format!("cannot write in {shown}"))
+    write().with_context(|| format!("cannot write in {}", data_dir.display()))
 }

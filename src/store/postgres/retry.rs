@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use moorage_protocol::failure::{Code, Failure};
+use sqlx::postgres::PgDatabaseError;
 use tokio::time::Instant;
 
 /// How long a read or a write waits for the database to come back.
@@ -62,6 +63,13 @@ pub fn is_transient(error: &sqlx::Error) -> bool {
     is_connection_lost(error)
         || matches!(error, sqlx::Error::PoolTimedOut)
         || matches!(code.as_deref(), Some("40P01" | "53300" | "25006"))
+        || is_outdated(error)
+}
+
+/// A newer replica has added a column, so a `SELECT *` that was prepared before that needs a new connection.
+fn is_outdated(error: &sqlx::Error) -> bool {
+    let cause = error.as_database_error().and_then(|cause| cause.try_downcast_ref::<PgDatabaseError>());
+    cause.is_some_and(|cause| cause.routine() == Some("RevalidateCachedQuery"))
 }
 
 pub fn unavailable(error: &sqlx::Error) -> Failure {

@@ -70,7 +70,7 @@ async fn files_and_terminals_follow_the_agent_and_no_upload_is_lost_or_replaces_
 
 #[tokio::test]
 async fn many_sessions_are_searched_a_long_one_comes_in_pages_and_keys_and_costs_are_managed() {
-    let mut gateway = Gateway::start().await;
+    let mut gateway = crate::support::Setup::sqlite().start().await;
     gateway.post("/sessions", json!({"profile": "shell", "name": "long", "prompt": "echo albatross"})).await.ok();
     gateway.wait_for_event("long", |frame| frame.json["type"] == "result").await;
     gateway.act("long", "stop").await;

@@ -32,11 +32,9 @@ async fn a_key_is_shown_once_stored_hashed_and_revoked_for_good() {
     let mut events = ci.get("/sessions/a/events").stream().await;
 
     assert_eq!(printed(&gateway, &["keys", "revoke", "ci"]).await, "Revoked ci.\n");
-    for file in ["moorage.db", "moorage.db-wal"] {
-        assert!(
-            !String::from_utf8_lossy(&std::fs::read(gateway.data_dir().join(file)).unwrap()).contains("walrus-vault")
-        );
-    }
+    let read = |file| String::from_utf8_lossy(&std::fs::read(gateway.data_dir().join(file)).unwrap()).into_owned();
+    let stored = gateway.database().map_or_else(|| read("moorage.db") + &read("moorage.db-wal"), |it| it.dump());
+    assert!(!stored.contains("walrus-vault"));
     refused(&gateway, &["keys", "revoke", "nobody"], 4).await;
     assert_eq!(gateway.session("a").await["stopped_by"], "admin");
     gateway.act("a", "stop").await;

@@ -30,7 +30,7 @@ async fn stdout(client: &Client, session: &str, line: &str) -> String {
 
 #[tokio::test]
 async fn a_backup_shows_the_moment_at_which_it_began_whatever_happens_while_it_is_made() {
-    let original = Gateway::with(NOTHING_WARM).await;
+    let original = Setup::sqlite().config(NOTHING_WARM).start().await;
     let user = original.new_key("user").await;
     // Sessions are copied oldest first, and no buffer holds this one, so the backup waits in it for its reader.
     shell(&user, "large", "mkdir -p ~/.cache; head -c 50000000 /dev/zero > ~/.cache/zeros").await;
@@ -69,7 +69,7 @@ async fn a_backup_shows_the_moment_at_which_it_began_whatever_happens_while_it_i
     fs::write(&file, bytes).unwrap();
     assert!(restore(&original, &file, &data_dir, 0).await.contains("Restored 4 sessions"));
     assert_eq!(fs::read_dir(data_dir.join("sessions")).unwrap().count(), 4);
-    let restored = Setup::new().config(NOTHING_WARM).data_dir(&data_dir).start().await;
+    let restored = Setup::sqlite().config(NOTHING_WARM).data_dir(&data_dir).start().await;
     let user = restored.with_key(&user.key);
 
     assert_eq!(shell(&user, "large", "wc -c < ~/.cache/zeros").await, "50000000");
@@ -95,7 +95,7 @@ async fn a_backup_shows_the_moment_at_which_it_began_whatever_happens_while_it_i
 on!(a_restored_gateway_has_each_sessions_files_and_leaves_the_originals_sandboxes_alone: bubblewrap, docker);
 async fn a_restored_gateway_has_each_sessions_files_and_leaves_the_originals_sandboxes_alone(engine: Engine) {
     let config = engine.toml() + NOTHING_WARM;
-    let original = Gateway::with(&format!("{config}[profiles.gone]\nagent = 'shell'")).await;
+    let original = Setup::sqlite().config(&format!("{config}[profiles.gone]\nagent = 'shell'")).start().await;
     let outside = original.dir().join("outside");
     fs::write(&outside, "not for a backup").unwrap();
     let files = format!("git init -q; echo built > .gitignore; echo ignored > built; ln -s {outside:?} link; V=alive");
@@ -126,7 +126,7 @@ async fn a_restored_gateway_has_each_sessions_files_and_leaves_the_originals_san
     restore(&original, &file, &data_dir, 0).await;
     assert!(restore(&original, &file, &data_dir, 1).await.contains("never overwrites"));
 
-    let setup = Setup::new().config(&format!("{config}[profiles.gone]\nagent = 'shell'"));
+    let setup = Setup::sqlite().config(&format!("{config}[profiles.gone]\nagent = 'shell'"));
     let restored = setup.data_dir(&data_dir).start().await;
     let seen = shell(&restored, "live", "echo more >> built; cat built; readlink link; echo \"[$V]\"").await;
     assert_eq!(seen, format!("ignored\nmore\n{}\n[]", outside.display()));
@@ -140,7 +140,7 @@ async fn a_restored_gateway_has_each_sessions_files_and_leaves_the_originals_san
 
 #[tokio::test]
 async fn a_session_that_cannot_be_copied_is_named_and_gets_its_last_checkpoint() {
-    let original = Gateway::with(NOTHING_WARM).await;
+    let original = Setup::sqlite().config(NOTHING_WARM).start().await;
     shell(&original, "deep", "echo kept > f").await;
     // No path can name the innermost of these directories.
     let nest = "n=$(printf %0200d 0); mkdir in; for i in $(seq 25); do mkdir out; mv in out/$n; mv out in; done";
@@ -151,6 +151,6 @@ async fn a_session_that_cannot_be_copied_is_named_and_gets_its_last_checkpoint()
 
     let data_dir = original.dir().join("restored");
     assert!(restore(&original, &original.dir().join("backup.tar"), &data_dir, 1).await.contains(&complaint));
-    let restored = Setup::new().config(NOTHING_WARM).data_dir(&data_dir).start().await;
+    let restored = Setup::sqlite().config(NOTHING_WARM).data_dir(&data_dir).start().await;
     assert_eq!(shell(&restored, "deep", "ls; cat f").await, "f\nkept");
 }

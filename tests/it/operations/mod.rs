@@ -1,8 +1,10 @@
-//! Backups, reloads, traces and the report on the disk.
+//! Backups, PostgreSQL, reloads, traces and the report on the disk.
 
 mod backup;
 mod disk;
 mod network_file_system;
+#[cfg(feature = "cluster")]
+mod postgres;
 mod reload;
 #[cfg(feature = "otel")]
 mod traces;

@@ -39,7 +39,7 @@ impl Drop for Disk {
 async fn a_full_disk_gives_a_clear_error_and_loses_nothing_that_was_acknowledged() {
     let outer = tempfile::tempdir().unwrap();
     let disk = Disk::mount(&outer.path().join("disk"));
-    let mut gateway = Setup::new().data_dir(disk.0.join("full-disk/data")).start().await;
+    let mut gateway = Setup::sqlite().data_dir(disk.0.join("full-disk/data")).start().await;
     let (mut chat, session) = shell(&gateway, "echo one").await;
     let mut running = chat.clone().ask(format!("cd /tmp; {}; cd /workspace", super::HOLD)).stream().await;
 

@@ -180,7 +180,9 @@ async fn run(engine: Engine) {
     }
     eventually("descriptors to close", async || (processes::descriptors(gateway.pid()).len() <= at_rest).then_some(()))
         .await;
-    assert_eq!(super::stored::integrity(gateway.data_dir()).await, "ok");
+    if gateway.database().is_none() {
+        assert_eq!(super::stored::integrity(gateway.data_dir()).await, "ok");
+    }
     println!("{engine:?}, seed {seed}: {} turns in {:.0?}", each * CLIENTS, started.elapsed());
     println!(
         "  {} acknowledged, in {} sessions\n  {:#?}",

@@ -1,14 +1,8 @@
 //! Large values, which are stored by reference.
 
 use serde_json::json;
-use sqlx::ConnectOptions;
-use sqlx::sqlite::SqliteConnectOptions;
 
 use crate::support::{Gateway, Reply, eventually};
-
-async fn database(gateway: &Gateway) -> sqlx::SqliteConnection {
-    SqliteConnectOptions::new().filename(gateway.data_dir().join("moorage.db")).connect().await.unwrap()
-}
 
 /// The number of files that hold such values.
 async fn values(gateway: &Gateway) -> usize {
@@ -54,8 +48,11 @@ async fn a_responses_large_instructions_come_back_whole_and_go_with_it() {
 #[tokio::test]
 async fn the_values_of_a_turn_that_was_never_stored_do_not_stay() {
     let mut gateway = Gateway::start().await;
-    let run = async |sql| sqlx::raw_sql(sql).execute(&mut database(&gateway).await).await.unwrap();
-    run("CREATE TRIGGER refuse BEFORE INSERT ON turns BEGIN SELECT raise(ABORT, 'no'); END").await;
+    let refuse = match gateway.database() {
+        Some(_) => "ALTER TABLE turns ADD CHECK (FALSE)",
+        None => "CREATE TRIGGER refuse BEFORE INSERT ON turns BEGIN SELECT raise(ABORT, 'no'); END",
+    };
+    gateway.sql(refuse).await;
     assert_eq!(gateway.conversation("shell").ask("x".repeat(3 << 20)).await.status, 500);
     assert_eq!(values(&gateway).await, 0);
 

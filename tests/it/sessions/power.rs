@@ -38,7 +38,7 @@ async fn a_power_cut_loses_no_finished_turn_and_a_turn_that_had_begun_is_not_run
     std::fs::File::create(&image).unwrap().set_len(1 << 30).unwrap();
     run(Command::new("mkfs.ext4").arg("-q").arg(&image));
     let disk = Mounted::new(&image, outer.path().join("before"));
-    let mut gateway = Setup::new().data_dir(disk.0.join("data")).start().await;
+    let mut gateway = Setup::sqlite().data_dir(disk.0.join("data")).start().await;
     // The gateway has been running for a while.
     run(Command::new("sync").arg("--file-system").arg(&disk.0));
 
@@ -56,7 +56,7 @@ async fn a_power_cut_loses_no_finished_turn_and_a_turn_that_had_begun_is_not_run
         "the cut must lose something"
     );
     super::processes::kill_sandbox(gateway.data_dir(), &session);
-    let restarted = Setup::new().data_dir(after.0.join("data")).start().await;
+    let restarted = Setup::sqlite().data_dir(after.0.join("data")).start().await;
     restarted.wait_for_state(&session, "stopped").await;
     let turns = restarted.turns(&session).await;
     assert!(turns[0]["output"] == "one\n" && turns[1]["output"] == large);

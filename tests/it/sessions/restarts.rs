@@ -51,9 +51,7 @@ async fn at_the_start_rows_without_a_sandbox_stop_and_sandboxes_without_a_row_go
     let _cut = chat.clone().ask(HOLD).stream().await;
     gateway.kill();
     processes::kill_sandbox(gateway.data_dir(), &lost);
-    let store = moorage::store::Store::open(gateway.data_dir()).await.unwrap();
-    store.delete_session(&moorage::id::SessionId::parse(&orphan).unwrap()).await.unwrap();
-    store.close().await;
+    gateway.sql(&format!("DELETE FROM sessions WHERE id = '{orphan}'")).await;
     gateway.restart().await;
 
     assert_eq!(gateway.wait_for_state(&lost, "stopped").await["health"], "exited");

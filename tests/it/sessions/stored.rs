@@ -1,10 +1,11 @@
 //! Data directories of earlier releases open whole.
 //!
-//! `MAKE_FIXTURE=tests/fixtures/data-N.tar.gz cargo test --test it stored` adds one from this build. None is ever
-//! made again or removed.
+//! `MAKE_FIXTURE=tests/fixtures/data-N.tar.gz cargo test --test it stored` adds one from this build. With
+//! `MOORAGE_TEST_DATABASE=postgres` and the name `postgres-N.tar.gz`, it has a dump in place of the SQLite file. None is
+//! ever made again or removed.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use flate2::Compression;
@@ -18,6 +19,7 @@ use crate::support::{Client, Gateway, Reply, Setup};
 
 /// What the clients of the fixture's gateway knew.
 const CLIENTS: &str = "clients.json";
+const DUMP: &str = "database.sql";
 
 pub async fn integrity(data_dir: &Path) -> String {
     let mut connection = SqliteConnectOptions::new().filename(data_dir.join("moorage.db")).connect().await.unwrap();
@@ -117,17 +119,41 @@ async fn make(archive: &str) {
     for directory in ["sessions", "values", "checkpoints", "files"] {
         tar.append_dir_all(directory, gateway.data_dir().join(directory)).unwrap();
     }
-    for file in ["moorage.db", "vault.key", CLIENTS] {
+    let mut files = vec!["vault.key", CLIENTS];
+    if let Some(database) = gateway.database() {
+        // Only recent versions of psql know these commands.
+        let is_portable = |line: &&str| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict");
+        let dump = Vec::from_iter(database.dump().lines().filter(is_portable)).join("\n");
+        std::fs::write(gateway.data_dir().join(DUMP), dump).unwrap();
+        files.extend([DUMP, "database.id"]);
+    } else {
+        files.push("moorage.db");
+    }
+    for file in files {
         tar.append_path_with_name(gateway.data_dir().join(file), file).unwrap();
     }
     tar.into_inner().unwrap().finish().unwrap();
 }
 
-async fn open(archive: &Path) {
-    let setup = Setup::new();
+fn fixtures(prefix: &str) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap().flatten();
+    let chosen = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let archives: Vec<_> = chosen.map(|entry| entry.path()).collect();
+    assert!(!archives.is_empty());
+    archives
+}
+
+/// Fills the gateway's data directory, and its database if there is a dump. Returns what the clients knew.
+fn unpack(archive: &Path, setup: &Setup) -> Value {
     let data = setup.dir().join("data");
     tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive).unwrap())).unpack(&data).unwrap();
-    let clients: Value = serde_json::from_slice(&std::fs::read(data.join(CLIENTS)).unwrap()).unwrap();
+    if let Ok(dump) = std::fs::read_to_string(data.join(DUMP)) {
+        setup.database().unwrap().run(&dump);
+    }
+    serde_json::from_slice(&std::fs::read(data.join(CLIENTS)).unwrap()).unwrap()
+}
+
+async fn check(setup: Setup, clients: &Value) {
     let gateway = setup.start().await;
     assert_within(&clients["everything"], &everything(&gateway).await, "");
     for (route, answer) in clients["resources"].as_object().into_iter().flatten() {
@@ -172,13 +198,23 @@ async fn each_fixture_opens_whole_and_its_conversations_go_on() {
     if let Ok(archive) = std::env::var("MAKE_FIXTURE") {
         make(&archive).await;
     }
-    let fixtures = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap();
-    let archives: Vec<_> = fixtures
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().is_some_and(|it| it == "gz"))
-        .collect();
-    assert!(!archives.is_empty());
-    for archive in archives {
-        open(&archive).await;
+    for archive in fixtures("data-") {
+        let setup = Setup::sqlite();
+        let clients = unpack(&archive, &setup);
+        check(setup, &clients).await;
+    }
+}
+
+#[cfg(feature = "cluster")]
+#[tokio::test]
+async fn each_fixture_is_whole_after_a_migration_to_postgres_and_a_bucket() {
+    for archive in fixtures("data-") {
+        let setup = Setup::postgres().config(&crate::support::Bucket::new().await.config());
+        let clients = unpack(&archive, &setup);
+        let output = setup.command(&["migrate"]).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let data = setup.dir().join("data");
+        std::fs::rename(&data, data.with_extension("old")).unwrap();
+        check(setup, &clients).await;
     }
 }

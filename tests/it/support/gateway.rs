@@ -22,6 +22,7 @@ pub struct Setup {
     data: PathBuf,
     env: Vec<(String, String)>,
     has_provider: bool,
+    is_on_postgres: bool,
     binary: PathBuf,
     /// For a run on PostgreSQL, if the config names no database.
     database: OnceLock<postgres::Database>,
@@ -41,7 +42,20 @@ pub struct Gateway {
 }
 
 impl Setup {
+    /// On the database that `MOORAGE_TEST_DATABASE` chooses.
     pub fn new() -> Self {
+        Self::on(postgres::is_default())
+    }
+
+    pub fn sqlite() -> Self {
+        Self::on(false)
+    }
+
+    pub fn postgres() -> Self {
+        Self::on(true)
+    }
+
+    fn on(is_on_postgres: bool) -> Self {
         let dir = tempfile::Builder::new().prefix("moorage-").tempdir().unwrap();
         let (data, binary) = (dir.path().join("data"), MOORAGE.into());
         Self {
@@ -50,6 +64,7 @@ impl Setup {
             dir,
             env: Vec::new(),
             has_provider: true,
+            is_on_postgres,
             binary,
             database: OnceLock::new(),
             bucket: OnceLock::new(),
@@ -73,6 +88,19 @@ impl Setup {
     pub fn model(mut self, model: Model) -> Self {
         self.model = model;
         self.config("")
+    }
+
+    /// The PostgreSQL database that it has been given, if it has one.
+    pub fn database(&self) -> Option<&postgres::Database> {
+        self.database.get()
+    }
+
+    /// `moorage ARGS`, with this gateway's config and data directory.
+    pub fn command(&self, args: &[&str]) -> tokio::process::Command {
+        let mut command = tokio::process::Command::from(self.program());
+        command.args(args).stdin(Stdio::null()).kill_on_drop(true);
+        command.env("MOORAGE_CONFIG", self.config_file()).env("MOORAGE_DATA_DIR", &self.data);
+        command
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -125,7 +153,7 @@ impl Setup {
             config.remove("providers");
         }
         overlay(&mut config, toml.parse().unwrap());
-        if postgres::is_default() && !config.contains_key("database") {
+        if self.is_on_postgres && !config.contains_key("database") {
             config.insert("database".into(), self.database.get_or_init(postgres::Database::new).url.clone().into());
         }
         if Bucket::is_default() && !config.contains_key("storage") {
@@ -181,6 +209,22 @@ impl Gateway {
         &self.setup.data
     }
 
+    /// See `Setup::database`.
+    pub fn database(&self) -> Option<&postgres::Database> {
+        self.setup.database()
+    }
+
+    /// Runs statements on its database behind its back.
+    pub async fn sql(&self, script: &str) {
+        if let Some(database) = self.database() {
+            database.run(script);
+            return;
+        }
+        let options = sqlx::sqlite::SqliteConnectOptions::new().filename(self.data_dir().join("moorage.db"));
+        let mut connection = sqlx::ConnectOptions::connect(&options).await.unwrap();
+        sqlx::raw_sql(sqlx::AssertSqlSafe(script)).execute(&mut connection).await.unwrap();
+    }
+
     pub fn pid(&self) -> u32 {
         self.process.pid()
     }
@@ -204,9 +248,8 @@ impl Gateway {
 
     /// `moorage ARGS`, pointed at this gateway.
     pub fn command(&self, args: &[&str]) -> tokio::process::Command {
-        let mut command = tokio::process::Command::from(self.setup.program());
-        command.args(args).env("MOORAGE_URL", &self.url).stdin(Stdio::null()).kill_on_drop(true);
-        command.env("MOORAGE_CONFIG", self.setup.config_file()).env("MOORAGE_DATA_DIR", self.data_dir());
+        let mut command = self.setup.command(args);
+        command.env("MOORAGE_URL", &self.url);
         command
     }
 
