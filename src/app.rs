@@ -25,22 +25,21 @@ pub async fn open(
     admin_key: &SecretString,
     backend: Arc<dyn Backend>,
 ) -> anyhow::Result<AppState> {
-    let keys = Keys::load(store.clone(), admin_key).await?;
+    let keys = Keys::load(store.clone(), cluster.clone(), admin_key).await?;
     let signer = Signer::open(data_dir, admin_key)?;
     let closing = CancellationToken::new();
     let services = Services::new(config, data_dir, store.clone(), cluster.clone(), keys.clone(), backend);
-    let webhooks = Webhooks::start(store.clone(), services.shared_config(), closing.clone());
+    let webhooks = Webhooks::start(store.clone(), cluster.clone(), services.shared_config(), closing.clone());
     let sessions = Sessions::open(services).await?;
-    let saved_agents = SavedAgents::new(store, sessions.vaults().cipher().clone());
+    let saved_agents = SavedAgents::new(store, cluster.clone(), sessions.vaults().cipher().clone());
     Ok(AppState {
         cluster,
         sessions,
         saved_agents,
-        update_locks: Arc::default(),
-        keys,
         signer,
-        tickets: Tickets::new(TICKET_LIFE),
-        sign_ins: Tickets::new(SIGN_IN_LIFE),
+        tickets: Tickets::new(keys.clone(), "terminal", TICKET_LIFE),
+        sign_ins: Tickets::new(keys.clone(), "sign-in", SIGN_IN_LIFE),
+        keys,
         webhooks,
         closing,
     })

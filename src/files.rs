@@ -93,15 +93,16 @@ impl Files {
 
     /// Removes what a crash has left of uploads and deletions. This gateway may have none under way.
     pub async fn recover(&self) -> Result<(), Failure> {
-        if self.store.shares_storage() {
+        if self.store.is_shared() {
             return self.remove_abandoned().await;
         }
-        self.blobs.remove_unfinished();
+        self.blobs.remove_unfinished(Duration::ZERO);
         self.remove_unfinished(i64::MAX).await
     }
 
     /// The same for only what is too old to be under way anywhere.
     pub async fn remove_abandoned(&self) -> Result<(), Failure> {
+        self.blobs.remove_unfinished(ABANDONED_AFTER);
         self.remove_unfinished(now() - millis(ABANDONED_AFTER)).await
     }
 
@@ -110,6 +111,10 @@ impl Files {
             self.delete(&key, &id).await?;
         }
         Ok(())
+    }
+
+    pub fn note_new_expiry(&self) {
+        self.has_new_expiry.notify_one();
     }
 
     /// Deletes files as they expire, and sleeps until the next one does.
@@ -161,7 +166,7 @@ impl FileUpload {
         let file = FileRecord { id, key_id, name, purpose, size: self.size, created_at, expires_at };
         self.files.store.finish_file(&file).await?;
         if life.is_some() {
-            self.files.has_new_expiry.notify_one();
+            self.files.note_new_expiry();
         }
         Ok(file)
     }

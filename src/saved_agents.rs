@@ -1,15 +1,13 @@
 //! The agents that a key has saved. A definition is JSON that only its front reads. It is encrypted at rest, since it
 //! can have the variables and setup commands of an environment.
 
-use std::sync::Arc;
-
 use moorage_protocol::failure::{Code, Failure};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
 use crate::access::Caller;
+use crate::cluster::Cluster;
 use crate::id::{AgentId, KeyId};
-use crate::keyed_lock::KeyedLock;
 use crate::store::{AgentRecord, Store, now};
 use crate::vaults::Cipher;
 
@@ -20,8 +18,7 @@ const MAX_DEFINITION_BYTES: usize = 1 << 20;
 pub struct SavedAgents {
     store: Store,
     cipher: Cipher,
-    /// Held while a key's agents are counted and one is added.
-    locks: Arc<KeyedLock<KeyId>>,
+    cluster: Cluster,
 }
 
 pub struct SavedAgent {
@@ -33,12 +30,12 @@ pub struct SavedAgent {
 }
 
 impl SavedAgents {
-    pub fn new(store: Store, cipher: Cipher) -> Self {
-        Self { store, cipher, locks: Arc::default() }
+    pub fn new(store: Store, cluster: Cluster, cipher: Cipher) -> Self {
+        Self { store, cipher, cluster }
     }
 
     pub async fn create(&self, caller: &Caller, definition: Value) -> Result<SavedAgent, Failure> {
-        let _lock = self.locks.exclusive(caller.id().clone()).await;
+        let _lock = self.cluster.lock(&format!("agents {}", caller.id())).await?;
         if self.ids(caller).await?.len() >= MAX_AGENTS_PER_KEY {
             let message = format!("A key may have {MAX_AGENTS_PER_KEY} saved agents. Delete one first.");
             return Err(Failure::new(Code::InvalidRequest, message));

@@ -1,6 +1,7 @@
 //! Charging model calls to keys and sessions, and refusing those that their budgets do not allow.
 //!
-//! A call is counted in memory at once, so that the next one sees it, and in the database soon after.
+//! A call is counted in memory at once, so that the next one sees it, and in the database soon after. A replica
+//! learns from there what the others have counted, before each call.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -11,7 +12,7 @@ use moorage_protocol::turn::{Event, Usage};
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use crate::access::Caller;
+use crate::access::{Caller, Keys};
 use crate::config::{Price, Provider};
 use crate::day::Day;
 use crate::id::SessionId;
@@ -24,6 +25,7 @@ const MAX_MODEL_CHARS: usize = 100;
 #[derive(Clone)]
 pub struct Spending {
     store: Store,
+    keys: Keys,
     tasks: TaskTracker,
     /// The budgets that are in use, by their holders. A write keeps its budget here, so the row of any other is current.
     budgets: Arc<tokio::sync::Mutex<HashMap<SessionId, Weak<SharedBudget>>>>,
@@ -58,8 +60,8 @@ pub struct Metered {
 }
 
 impl Spending {
-    pub fn new(store: Store, tasks: TaskTracker) -> Self {
-        Self { store, tasks, budgets: Arc::default() }
+    pub fn new(store: Store, keys: Keys, tasks: TaskTracker) -> Self {
+        Self { store, keys, tasks, budgets: Arc::default() }
     }
 
     pub async fn account(&self, key: &Caller, session: Option<&SessionId>) -> Result<Account, Failure> {
@@ -96,6 +98,25 @@ impl Spending {
 }
 
 impl Account {
+    /// Learns what other replicas have spent, and the cap that they may have set.
+    pub async fn refresh(&self) -> Result<(), Failure> {
+        let Spending { store, keys, .. } = &self.spending;
+        if !store.is_shared() {
+            return Ok(());
+        }
+        let of_session = async {
+            if let Some((_, budget)) = &self.session
+                && let Some(stored) = store.budget(&budget.holder).await?
+            {
+                // The row lacks the calls that are being written.
+                let mut known = budget.state.lock();
+                *known = Budget { cap: stored.cap, spent: known.spent.max(stored.spent) };
+            }
+            Ok(())
+        };
+        Box::pin(futures::future::try_join(keys.refresh_usage(&self.key), of_session)).await.map(drop)
+    }
+
     pub fn has_cap(&self) -> bool {
         self.key.budget().has_cap()
             || self.session.as_ref().is_some_and(|(_, budget)| budget.state.lock().cap.is_some())

@@ -29,29 +29,32 @@ pub fn admin_key(data_dir: &Path) -> anyhow::Result<SecretString> {
     if let Some(key) = read_admin_key(data_dir)? {
         return Ok(key);
     }
-    new_secret(data_dir, ADMIN_KEY_FILE)
+    create_secret(data_dir, ADMIN_KEY_FILE)?;
+    read_admin_key(data_dir)?.context("the admin key has been deleted")
 }
 
 /// The secret in a file of the data directory, made now if there is none.
 pub fn kept_secret(data_dir: &Path, file: &str) -> anyhow::Result<SecretString> {
     let path = data_dir.join(file);
-    match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => new_secret(data_dir, file),
-        read => Ok(read.with_context(|| format!("cannot read {}", path.display()))?.into()),
+    if !path.exists() {
+        create_secret(data_dir, file)?;
     }
+    Ok(std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?.into())
 }
 
-/// Makes a secret, and keeps it in a file of the data directory.
-fn new_secret(data_dir: &Path, file: &str) -> anyhow::Result<SecretString> {
+/// Makes a secret in a file of the data directory, unless another replica there has just done so.
+fn create_secret(data_dir: &Path, file: &str) -> anyhow::Result<()> {
     let (key, path) = (super::secret(), data_dir.join(file));
     let write = || {
         // A temporary file has mode 0600.
         let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
         writeln!(file, "{key}")?;
         file.as_file().sync_all()?;
-        file.persist(&path)?;
+        match file.persist_noclobber(&path) {
+            Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => {}
+            persisted => drop(persisted?),
+        }
         anyhow::Ok(std::fs::File::open(data_dir)?.sync_all()?)
     };
-    write().with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(key.into())
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -55,9 +55,8 @@ impl Caller {
         self.rotation.clone()
     }
 
-    pub(super) fn with_usage(self, budget: KeyBudget, today: Day, used: KeyUsage) -> Self {
-        *self.key.quota.lock() = Quota::new(budget, today, used);
-        self
+    pub(super) fn raise_usage_to(&self, today: Day, stored: KeyUsage) {
+        self.key.quota.lock().raise_to(today, stored);
     }
 
     pub fn id(&self) -> &KeyId {
@@ -148,19 +147,16 @@ impl Caller {
         self.is_admin() || self.limits().remotes.iter().flatten().any(|granted| granted == name)
     }
 
-    /// Counts a request against `requests_per_minute`.
-    pub fn count_request(&self) -> Result<(), Failure> {
-        let Some(limit) = self.limits().requests_per_minute else { return Ok(()) };
+    /// Counts a request if this gateway has had fewer in the last minute. If not, it returns how long the key must wait.
+    pub(super) fn count_request(&self, per_minute: u32) -> Option<Duration> {
         let mut times = self.key.requests.lock();
         while times.pop_front_if(|time| time.elapsed() >= MINUTE).is_some() {}
         // The limit may have been lowered, so there can be more than it allows.
-        if let Some(oldest) = times.len().checked_sub(limit.get() as usize).and_then(|surplus| times.get(surplus)) {
-            let message = format!("This key may make {limit} requests a minute, by its own `requests_per_minute`.");
-            let wait = MINUTE.saturating_sub(oldest.elapsed()).as_secs() + 1;
-            return Err(Failure::new(Code::RateLimitExceeded, message).retry_after(wait));
+        if let Some(oldest) = times.len().checked_sub(per_minute as usize).and_then(|surplus| times.get(surplus)) {
+            return Some(MINUTE.saturating_sub(oldest.elapsed()));
         }
         times.push_back(Instant::now());
-        Ok(())
+        None
     }
 
     pub fn budget(&self) -> KeyBudget {
@@ -177,8 +173,8 @@ impl Caller {
         self.key.quota.lock().add(today, tokens, cost);
     }
 
-    /// Whether a model may be called for this key.
-    pub fn check_tokens(&self) -> Result<(), Failure> {
+    /// Whether a model may be called for this key, by the counts in memory.
+    pub(crate) fn check_tokens(&self) -> Result<(), Failure> {
         if self.is_revoked() {
             return Err(Failure::new(Code::PermissionDenied, "The key that owns this session has been revoked."));
         }

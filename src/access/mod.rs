@@ -4,6 +4,7 @@ mod admin;
 mod caller;
 mod change;
 mod keys;
+mod known;
 mod quota;
 mod signer;
 mod tickets;

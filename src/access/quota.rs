@@ -19,9 +19,14 @@ pub(super) struct Quota {
 }
 
 impl Quota {
-    pub fn new(budget: KeyBudget, day: Day, used: KeyUsage) -> Self {
-        let tokens = used.tokens_today.unsigned_abs();
-        Self { budget, day, tokens, of_day: used.cost_today, of_month: used.cost_this_month }
+    /// Takes the database's counts. They lack the calls that are being written, so they never lower these.
+    pub fn raise_to(&mut self, today: Day, stored: KeyUsage) {
+        self.move_to(today);
+        if self.day == today {
+            self.tokens = self.tokens.max(stored.tokens_today.unsigned_abs());
+            self.of_day = self.of_day.max(stored.cost_today);
+            self.of_month = self.of_month.max(stored.cost_this_month);
+        }
     }
 
     pub fn add(&mut self, today: Day, tokens: u64, cost: Usd) {
@@ -74,7 +79,7 @@ mod tests {
     fn a_days_count_ends_at_midnight_and_a_months_on_the_first() {
         let day = |date| Day::parse(date).unwrap();
         let budget = KeyBudget { day: Some(Usd::from_cents(100)), month: Some(Usd::from_cents(150)) };
-        let mut quota = Quota::new(budget, day("2028-02-01"), KeyUsage::default());
+        let mut quota = Quota { budget, ..Quota::default() };
         quota.add(day("2028-02-01"), 0, Usd::from_cents(100));
         assert!(quota.check(day("2028-02-01"), None).unwrap_err().message.contains("$1.00 for today"));
         quota.check(day("2028-02-02"), None).unwrap();

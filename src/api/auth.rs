@@ -23,8 +23,8 @@ pub fn bearer(headers: &HeaderMap) -> Result<&str, Failure> {
     Ok(bearer.ok_or_else(no_key)?.1.trim())
 }
 
-pub fn admit(state: &AppState, headers: &HeaderMap) -> Result<Caller, Failure> {
-    state.keys.admit(bearer(headers)?)
+pub async fn admit(state: &AppState, headers: &HeaderMap) -> Result<Caller, Failure> {
+    state.keys.admit(bearer(headers)?).await
 }
 
 /// Browsers apply no same-origin rule to WebSockets; they only say which page is asking.
@@ -47,7 +47,7 @@ pub async fn authenticate(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let caller = admit(&state, request.headers())?;
+    let caller = admit(&state, request.headers()).await?;
     cutoff::watch(request.extensions(), &caller);
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)

@@ -71,7 +71,7 @@ async fn register_sessions(registry: &mut Registry, state: &AppState, caller: &C
     registry.register("frozen_sessions", "Live sessions whose processes are frozen", ConstGauge::new(frozen as i64));
     let costs = Family::<_, Gauge<f64, AtomicU64>>::default();
     for session in live {
-        let key = state.keys.holder(&session.key_id)?.name().to_owned();
+        let key = state.keys.holder(&session.key_id).await?.name().to_owned();
         costs.get_or_create(&[("key", key), ("session", session.id.to_string())]).set(session.cost.dollars());
     }
     registry.register("session_cost_dollars", "What each live session's model calls have cost", costs);

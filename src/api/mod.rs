@@ -31,20 +31,18 @@ pub use error::{ApiError, ErrorBody};
 pub use extract::{Json, Path, Query, parse_json};
 pub use keys::{KeyView, NewKey, UpdateKey};
 pub use links::{Linker, Links};
+use moorage_protocol::failure::Failure;
 pub use page::{List, Page};
 pub use payload::Payload;
 pub use router::{router, specification};
-use secrecy::SecretString;
 pub use server::serve;
 pub use sign_in::{SIGN_IN_LIFE, SignInTicket};
 use tokio_util::sync::CancellationToken;
 pub use usage::{UsageQuery, UsageReport};
 
 use crate::access::{Keys, Signer, Tickets};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Lock};
 use crate::config::Config;
-use crate::id::SessionId;
-use crate::keyed_lock::KeyedLock;
 use crate::saved_agents::SavedAgents;
 use crate::session::Sessions;
 use crate::webhook::Webhooks;
@@ -55,14 +53,12 @@ pub struct AppState {
     pub cluster: Cluster,
     pub sessions: Sessions,
     pub saved_agents: SavedAgents,
-    /// Orders the requests that read and then change a saved agent or a session, by its id.
-    pub(crate) update_locks: Arc<KeyedLock<String>>,
     pub keys: Keys,
     pub signer: Signer,
     /// Each opens a terminal of one session.
-    pub tickets: Tickets<SessionId>,
+    pub tickets: Tickets,
     /// Each holds the key that it is exchanged for.
-    pub sign_ins: Tickets<SecretString>,
+    pub sign_ins: Tickets,
     pub webhooks: Webhooks,
     /// The gateway has been told to stop.
     pub closing: CancellationToken,
@@ -72,5 +68,10 @@ impl AppState {
     /// The config as it is now. A reload may replace it.
     pub fn config(&self) -> Arc<Config> {
         self.sessions.config()
+    }
+
+    /// Orders the requests that read and then change a saved agent or a session, by its id.
+    async fn lock_for_update(&self, id: &str) -> Result<Lock, Failure> {
+        self.cluster.lock(&format!("update {id}")).await
     }
 }

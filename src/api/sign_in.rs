@@ -52,7 +52,7 @@ async fn create_sign_in_ticket(
     caller: Caller,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<SignInTicket>), ApiError> {
-    let ticket = state.sign_ins.issue(&caller, auth::bearer(&headers)?.into());
+    let ticket = state.sign_ins.issue(&caller, auth::bearer(&headers)?).await?;
     Ok((StatusCode::CREATED, Json(SignInTicket { ticket, expires_in: SIGN_IN_LIFE.as_secs() })))
 }
 
@@ -62,6 +62,6 @@ async fn create_sign_in_ticket(
 async fn sign_in(State(state): State<AppState>, Json(body): Json<SignIn>) -> Result<impl IntoResponse, ApiError> {
     let void =
         || Failure::new(Code::InvalidApiKey, "This link has been used or has expired. Run `moorage open` again.");
-    let (_, key) = state.sign_ins.redeem(&body.ticket).ok_or_else(void)?;
+    let (_, key) = state.sign_ins.redeem(&body.ticket).await?.ok_or_else(void)?;
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(SignedIn { key: key.expose_secret().to_owned() })))
 }

@@ -67,7 +67,7 @@ pub struct UsageView {
 impl UsageView {
     pub(super) fn new(state: &AppState, row: UsageRow) -> Self {
         Self {
-            key: row.key.as_ref().and_then(|id| Some(state.keys.holder(id).ok()?.name().to_owned())),
+            key: row.key.as_ref().and_then(|id| Some(state.keys.known_holder(id)?.name().to_owned())),
             key_id: row.key,
             session_id: row.session,
             model: row.model,

@@ -7,6 +7,7 @@ mod storage;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -107,13 +108,17 @@ impl Blobs {
         self.directory.as_ref().is_some_and(|directory| rustix::fs::statvfs(directory).is_ok_and(is_low))
     }
 
-    /// Removes the parts of blobs whose writers were killed. No writer may be at work. A bucket has its own rules for that.
-    pub fn remove_unfinished(&self) {
+    /// Removes the parts of blobs whose writers were killed. No writer may have paused for as long as `age`. A bucket has
+    /// its own rules for that.
+    pub fn remove_unfinished(&self, age: Duration) {
         let Some(directory) = &self.directory else { return };
         let entries = |directory: &Path| std::fs::read_dir(directory).into_iter().flatten().flatten();
+        let age_of = |file: &std::fs::DirEntry| {
+            file.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok()).unwrap_or_default()
+        };
         for file in entries(directory).flat_map(|prefix| entries(&prefix.path())) {
             // The library writes a blob under its name with `#` and a number, and never lists such a file.
-            if file.file_name().as_encoded_bytes().contains(&b'#') {
+            if file.file_name().as_encoded_bytes().contains(&b'#') && age_of(&file) >= age {
                 let _ = std::fs::remove_file(file.path());
             }
         }

@@ -26,11 +26,11 @@ fn began_at(name: &str) -> i64 {
 impl Checkpoints {
     /// Lists what a crash has left of unfinished checkpoints as garbage. This gateway may have none under way.
     pub async fn recover(&self) -> Result<(), Failure> {
-        if self.store.shares_storage() {
+        if self.store.is_shared() {
             return self.remove_abandoned().await;
         }
         if self.store.has_unfinished_packs().await? {
-            self.packs.remove_unfinished();
+            self.packs.remove_unfinished(Duration::ZERO);
         }
         self.store.recover_objects().await
     }
@@ -39,7 +39,11 @@ impl Checkpoints {
     pub async fn remove_abandoned(&self) -> Result<(), Failure> {
         let mut names = self.store.unfinished_writes().await?;
         names.retain(|name| began_at(name) < now() - millis(ABANDONED_AFTER));
-        if names.is_empty() { Ok(()) } else { self.store.abandon_writes(&names).await }
+        if names.is_empty() {
+            return Ok(());
+        }
+        self.packs.remove_unfinished(ABANDONED_AFTER);
+        self.store.abandon_writes(&names).await
     }
 
     /// Says that a session has been deleted, or that an ingest may have stored something for nothing.

@@ -2,6 +2,7 @@
 //!
 //! A gateway on SQLite is a cluster of one. It goes through the same calls, which then stay in memory.
 
+mod leader;
 mod lease;
 mod listener;
 mod lock;

@@ -11,7 +11,7 @@ use axum::routing::any;
 use moorage_protocol::catalog::Protocol;
 use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::wire::GATEWAY_FAILURE_HEADER;
-use tokio::sync::{OnceCell, Semaphore, watch};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::capped;
 use super::meter::Meter;
@@ -90,7 +90,8 @@ impl ModelProxy {
         let body = axum::body::to_bytes(body, MAX_CALL_BYTES).await.map_err(too_large)?;
         let invalid = |cause: String| Failure::new(Code::InvalidRequest, cause);
         (rules.check)(&body, grant.provider_tools).map_err(invalid)?;
-        let permit = if account.has_cap() { self.open_calls.clone().acquire_owned().await.ok() } else { None };
+        account.refresh().await?;
+        let permit = if account.has_cap() { self.wait_for_room(account).await? } else { None };
         let model = billed_model::of(provider.protocol, path, &body).map_err(invalid)?;
         let charge = account.admit(provider, &model)?;
         let body = (rules.rewrite)(body);
@@ -119,6 +120,15 @@ impl ModelProxy {
             Some(permit) => answer.map(|body| capped::read_on(body, permit)),
             None => answer,
         })
+    }
+
+    /// Under a budget only a few calls may be open at once.
+    async fn wait_for_room(&self, account: &Account) -> Result<Option<OwnedSemaphorePermit>, Failure> {
+        if let Ok(permit) = self.open_calls.clone().try_acquire_owned() {
+            return Ok(Some(permit));
+        }
+        let permit = self.open_calls.clone().acquire_owned().await.ok();
+        account.refresh().await.map(|()| permit)
     }
 }
 

@@ -51,9 +51,7 @@ impl LocalUploads {
         }
         let entry = Entry(self.clone(), id.clone());
         let file = save(directory, archive).await.map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull => {
-                Failure::new(Code::StorageFull, "The gateway's disk has no room for this checkout.")
-            }
+            io::ErrorKind::StorageFull => no_room(),
             _ => Failure::internal(error),
         })?;
         self.0.lock().insert(id.clone(), (owner.clone(), Some(file)));
@@ -82,6 +80,10 @@ pub fn too_many() -> Failure {
         Code::RateLimitExceeded,
         format!("A key may have {MAX_PER_KEY} checkouts that no session has used yet."),
     )
+}
+
+pub fn no_room() -> Failure {
+    Failure::new(Code::StorageFull, "The gateway's disk has no room for this checkout.")
 }
 
 pub fn unknown() -> Failure {

@@ -1,6 +1,6 @@
 //! Local checkouts that have been uploaded for a session that is about to be made.
 //!
-//! With a bucket they are objects, since another replica may make the session.
+//! With a bucket or a shared database they are blobs, since another replica may make the session.
 
 use std::path::Path;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use axum::body::Body;
 use futures::{StreamExt, TryStreamExt};
 use moorage_protocol::failure::{Code, Failure};
 
-use super::local_uploads::{LIFETIME, LocalUploads, MAX_PER_KEY, new_id, too_many, unknown};
-use crate::blob::{self, Blobs, Storage};
+use super::local_uploads::{LIFETIME, LocalUploads, MAX_PER_KEY, new_id, no_room, too_many, unknown};
+use crate::blob::{self, Blobs};
 use crate::id::KeyId;
-use crate::store::{from_blob, millis, now};
+use crate::store::{Store, from_blob, millis, now};
 
 /// A bucket never runs out of room, so the limit is that of a session's files.
 const MAX_BYTES: u64 = moorage_protocol::checkpoint::MAX_BYTES;
@@ -22,22 +22,23 @@ const READING_TIME: Duration = Duration::from_mins(30);
 #[derive(Clone)]
 pub enum Uploads {
     Local(LocalUploads),
-    InBucket(Blobs),
+    Shared(Blobs),
 }
 
 impl Uploads {
-    pub fn new(storage: &Storage) -> Self {
-        match storage.bucket() {
-            Some(bucket) => Self::InBucket(bucket.below("checkouts")),
+    pub fn new(store: &Store, data_dir: &Path) -> anyhow::Result<Self> {
+        Ok(match store.storage().bucket() {
+            Some(bucket) => Self::Shared(bucket.below("checkouts")),
+            None if store.is_shared() => Self::Shared(Blobs::in_directory(&data_dir.join("checkouts"))?),
             None => Self::Local(LocalUploads::default()),
-        }
+        })
     }
 
     /// Keeps a tar archive, and returns its id.
     pub async fn add(&self, owner: &KeyId, data_dir: &Path, archive: Body) -> Result<String, Failure> {
         let blobs = match self {
             Self::Local(local) => return local.add(owner, data_dir, archive).await,
-            Self::InBucket(blobs) => blobs,
+            Self::Shared(blobs) => blobs,
         };
         let waiting = blobs.list(owner.as_str()).await.map_err(from_blob)?;
         if waiting.iter().filter(|(_, written_at)| !is_older(*written_at, LIFETIME)).count() >= MAX_PER_KEY {
@@ -51,6 +52,9 @@ impl Uploads {
             if size > MAX_BYTES {
                 return Err(Failure::new(Code::RequestTooLarge, "A checkout may have 8 GiB at most."));
             }
+            if blobs.is_almost_full() {
+                return Err(no_room());
+            }
             writer.put(chunk).await.map_err(from_blob)?;
         }
         writer.finish().await.map_err(from_blob)?;
@@ -60,7 +64,7 @@ impl Uploads {
     pub async fn take(&self, owner: &KeyId, id: &str) -> Result<Body, Failure> {
         let blobs = match self {
             Self::Local(local) => return local.take(owner, id),
-            Self::InBucket(blobs) => blobs.clone(),
+            Self::Shared(blobs) => blobs.clone(),
         };
         if id.len() > 64 || !id.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
             return Err(unknown());
@@ -76,7 +80,8 @@ impl Uploads {
     }
 
     pub async fn remove_expired(&self) -> Result<(), Failure> {
-        let Self::InBucket(blobs) = self else { return Ok(()) };
+        let Self::Shared(blobs) = self else { return Ok(()) };
+        blobs.remove_unfinished(LIFETIME + READING_TIME);
         for (key, written_at) in blobs.list("").await.map_err(from_blob)? {
             if is_older(written_at, LIFETIME + READING_TIME) {
                 blobs.delete(&key).await.map_err(from_blob)?;

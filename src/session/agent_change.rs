@@ -72,7 +72,7 @@ impl Sessions {
     /// Gives an idle session another profile, written as `PROFILE` or `PROFILE/MODEL`. Its sandbox stops.
     pub async fn change_profile(&self, caller: &Caller, session: &SessionRecord, name: &str) -> Result<(), Failure> {
         let choice = self.choice(caller, Some(name), None)?;
-        self.services.keys.holder(&session.key_id)?.check_profile(&choice.profile.name)?;
+        self.services.keys.holder(&session.key_id).await?.check_profile(&choice.profile.name)?;
         if session.one_shot || session.spec.environment.is_some() {
             return Err(Failure::invalid("profile", "This session has no agent, or was made for a single request."));
         }

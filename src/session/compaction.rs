@@ -13,7 +13,6 @@ use super::{ModelSize, Sessions, TurnRequest, TurnStream, context};
 use crate::access::Caller;
 use crate::config::Choice;
 use crate::id::SessionId;
-use crate::store::SessionRecord;
 
 const REQUEST: &str = "Above is a conversation between a user and you. Summarise it, so that you can go on without it: \
                        what the user wants, what was decided and done, names of files, and what is still open. Keep \
@@ -90,10 +89,10 @@ impl Sessions {
         let Some(id) = &request.turn.compacted else { return Ok(None) };
         let Some(turn) = self.store().turn(id).await? else { return Ok(None) };
         let session = self.store().session(&turn.session_id).await?;
-        let fits = |session: &SessionRecord| {
-            session.key_id == *request.caller.id() && self.check_fits(request, session).is_ok()
-        };
-        let Some(session) = session.filter(fits) else { return Ok(None) };
+        let Some(session) = session.filter(|session| session.key_id == *request.caller.id()) else { return Ok(None) };
+        if self.check_fits(request, &session).await.is_err() {
+            return Ok(None);
+        }
         if session.status.last.as_ref() == Some(id) && request.family().is_none() {
             match self.submit(&session.id, request, Start::Anew(id.clone()), request.history()).await {
                 Err(SubmitError::Failed(failure)) if failure.code == Code::SessionBusy => {}

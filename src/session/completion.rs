@@ -37,6 +37,7 @@ impl Sessions {
         let account = self.services.spending.account(caller, session).await?;
         let api = Api::of(provider, profile.driver);
         let ask = async |model: &str| {
+            account.refresh().await?;
             let charge = account.admit(provider, model)?;
             let count = move |metered| drop(charge.count(metered));
             self.services.providers.complete(&ModelCall { provider, api, model, system, messages }, count).await

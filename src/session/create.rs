@@ -133,7 +133,7 @@ impl Sessions {
 
     /// Makes the session of a `moorage mcp` command, and waits for its sandbox. It stays on record if that cannot start.
     pub async fn create_for_command(&self, record: SessionRecord) -> Result<RunnerGuard, Failure> {
-        let (id, owner) = (record.id.clone(), self.services.keys.holder(&record.key_id)?);
+        let (id, owner) = (record.id.clone(), self.services.keys.holder(&record.key_id).await?);
         let session = UnstoredSession::new(SessionRecord { holder: self.services.holder, ..record });
         let runner = self.store_session(session, owner, Some(RunnerAccess::Run)).await?;
         self.call(&id, Input::Flush).await?;

@@ -135,7 +135,7 @@ impl Sessions {
         let files = self.measure_blobs("files", id.as_str()).await?;
         Ok(KeyDiskUsage {
             id: id.clone(),
-            name: self.services.keys.holder(id).map_or_else(|_| id.to_string(), |key| key.name().to_owned()),
+            name: self.services.keys.holder(id).await?.name().to_owned(),
             sessions: 0,
             workspaces: 0,
             homes: 0,

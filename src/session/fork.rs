@@ -49,7 +49,7 @@ impl Sessions {
             plan.files_of_turn = turn;
             fork.record.status.has_hidden_state |= turn.is_some() && files_changed;
         }
-        let owner = self.services.keys.holder(&parent.key_id)?;
+        let owner = self.services.keys.holder(&parent.key_id).await?;
         if let Some(profile) = profile {
             self.set_forks_profile(&mut fork.record, &owner, profile)?;
         }

@@ -35,7 +35,7 @@ impl Sessions {
         messages: Vec<Message>,
         options: SendOptions,
     ) -> Result<MessageRecord, Failure> {
-        self.check_sendable(caller, session, &messages)?;
+        self.check_sendable(caller, session, &messages).await?;
         let record = MessageRecord {
             id: MessageId::random(),
             session_id: session.id.clone(),
@@ -52,7 +52,7 @@ impl Sessions {
         self.message(&session.id, &id).await
     }
 
-    pub(super) fn check_sendable(
+    pub(super) async fn check_sendable(
         &self,
         caller: &Caller,
         session: &SessionRecord,
@@ -63,13 +63,14 @@ impl Sessions {
             let message = "This session takes no messages, since it has no agent or was made for a single request.";
             return Err(Failure::invalid("id", message));
         }
-        super::grants::check(&self.services.keys.holder(&session.key_id)?, session, &session.profile)?;
+        super::grants::check(&self.services.keys.holder(&session.key_id).await?, session, &session.profile)?;
         caller.check_profile(&session.profile)
     }
 
-    pub(super) fn check_quota(&self, session: &SessionRecord) -> Result<(), Failure> {
+    pub(super) async fn check_quota(&self, session: &SessionRecord) -> Result<(), Failure> {
         if profile::of(&self.config(), session)?.provider.is_some() {
-            self.services.keys.holder(&session.key_id)?.check_tokens()?;
+            let keys = &self.services.keys;
+            keys.check_quota(&keys.holder(&session.key_id).await?).await?;
         }
         Ok(())
     }
@@ -94,7 +95,7 @@ impl Sessions {
                 None => request = Some((key, body)),
             }
         }
-        self.check_quota(session)?;
+        self.check_quota(session).await?;
         let (id, trace) = (record.id.clone(), TraceContext::current());
         self.call(&session.id, |responder| Input::Message(Box::new(NewMessage { record, request, trace, responder })))
             .await?;

@@ -96,7 +96,7 @@ pub use turn_stream::TurnStream;
 
 use self::machine::SlotKind;
 use crate::access::{Caller, Keys};
-use crate::capacity::Capacity;
+use crate::capacity::{Capacity, NO_LIMIT};
 use crate::checkpoint::Checkpoints;
 use crate::cluster::Cluster;
 use crate::config::{Config, SharedConfig};
@@ -130,11 +130,7 @@ pub struct Sessions {
     files: Files,
     /// Held while a session's runner walks all its files for a save, which it keeps apart from its checkpoints.
     save_locks: Arc<KeyedLock<SessionId>>,
-    /// One for each recipe.
-    template_locks: Arc<KeyedLock<String>>,
     has_new_template: Arc<tokio::sync::Notify>,
-    /// One for each environment, and for each `Idempotency-Key` with which one is being made.
-    environment_locks: Arc<KeyedLock<String>>,
     uploads: Uploads,
 }
 
@@ -186,9 +182,9 @@ impl Services {
         let tasks = TaskTracker::new();
         Self {
             config: SharedConfig::new(config),
-            spending: Spending::new(store.clone(), tasks.clone()),
+            spending: Spending::new(store.clone(), keys.clone(), tasks.clone()),
             data_dir: data_dir.to_owned(),
-            vaults: Vaults::new(store.clone(), data_dir),
+            vaults: Vaults::new(store.clone(), cluster.clone(), data_dir),
             store,
             cluster,
             keys,
@@ -234,7 +230,7 @@ impl Limits {
     /// The capacity for a kind of slot, and how much of it one key may hold.
     fn of(&self, kind: SlotKind, owner: &Caller) -> (&Capacity, usize) {
         match kind {
-            SlotKind::Live => (&self.live, owner.limits().max_sessions.map_or(usize::MAX, |limit| limit.get().into())),
+            SlotKind::Live => (&self.live, owner.limits().max_sessions.map_or(NO_LIMIT, |limit| limit.get().into())),
             SlotKind::Transfer => (&self.transfers, 8),
             SlotKind::ForkSource => (&self.fork_sources, 4),
             SlotKind::ForkTarget => (&self.fork_targets, 4),
@@ -246,6 +242,8 @@ impl Sessions {
     /// Takes over the stored sessions, with the sandboxes that an earlier gateway has left running.
     pub async fn open(services: Services) -> anyhow::Result<Self> {
         let sessions = Self::new(services)?;
+        sessions.share_key_limits();
+        sessions.share_changes();
         sessions.recover().await?;
         sessions.serve_peers();
         sessions.start_upkeep();
@@ -265,10 +263,8 @@ impl Sessions {
             files: Files::new(services.store.clone()),
             save_locks: Arc::default(),
             mirrors: remote::Mirrors::of(&services),
-            template_locks: Arc::default(),
             has_new_template: Arc::default(),
-            environment_locks: Arc::default(),
-            uploads: Uploads::new(services.store.storage()),
+            uploads: Uploads::new(&services.store, &services.data_dir)?,
             limits: Arc::new(Limits::new(&services.config.get(), &*services.backend)),
             pool: Arc::default(),
             services: Arc::new(services),

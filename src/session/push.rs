@@ -76,7 +76,7 @@ impl Sessions {
             committed.truncate(1);
         }
 
-        let owner = self.services.keys.holder(&session.key_id)?;
+        let owner = self.services.keys.holder(&session.key_id).await?;
         let mut pushed = Vec::new();
         for (repo, url, base, (commit, files)) in committed {
             let subject = git.push(repo, &commit, branch, push.force).await?;

@@ -46,7 +46,7 @@ impl Sessions {
             return Err(Failure::invalid("turn", message));
         }
         let messages = resend.message.map_or(input, |message| vec![message]);
-        self.check_sendable(caller, session, &messages)?;
+        self.check_sendable(caller, session, &messages).await?;
 
         // A repeated request must not rewind the turn that the first has started.
         let _lock = self.cluster().lock(&format!("resend {id}")).await?;
@@ -55,7 +55,7 @@ impl Sessions {
         {
             return self.send_message(caller, session, messages, options).await;
         }
-        self.check_quota(session)?;
+        self.check_quota(session).await?;
         profile::of(&self.config(), session)?.check_key()?;
         // No turn starts while this is held. A client's request that comes meanwhile still runs before the message.
         let runner = self.borrow(id, RunnerAccess::Rewind).await?;

@@ -62,7 +62,7 @@ impl Sessions {
         }
         if request.choice.profile.provider.is_some() {
             request.choice.profile.check_key()?;
-            request.caller.check_tokens()?;
+            self.services.keys.check_quota(&request.caller).await?;
         }
         let history = History::of(&request.turn.messages);
         if !history.is_empty() {
@@ -97,7 +97,7 @@ impl Sessions {
         let (point, origin) = match self.decide_among_agents(request, &query).await? {
             Decision::Continue { session, turn, fit } => {
                 let record = self.store().session(&session).await?.ok_or(SubmitError::Moved)?;
-                if self.check_fits(request, &record).is_err() {
+                if self.check_fits(request, &record).await.is_err() {
                     return self.submit_to_new(request, self.new_session(request, true)?).await;
                 }
                 match self.submit_or_fork(&session, request, Start::Tip(turn.clone(), fit.correction), 0..0).await {
@@ -118,7 +118,7 @@ impl Sessions {
         };
         let point = self.store().turn(&point).await?.ok_or(SubmitError::Moved)?;
         let parent = self.store().session(&point.session_id).await?.ok_or(SubmitError::Moved)?;
-        let (fits, parent) = (self.check_fits(request, &parent).is_ok(), parent.spec);
+        let (fits, parent) = (self.check_fits(request, &parent).await.is_ok(), parent.spec);
         // A stranger's session may have a repository or an author that this request does not show.
         let is_shown =
             |own: SessionSpec| own.repos == parent.repos && own.author == parent.author && parent.workspace.is_none();
@@ -216,7 +216,7 @@ impl Sessions {
                 }
             }
         };
-        self.check_fits(request, &session)?;
+        self.check_fits(request, &session).await?;
         let (start, given) = match HistoryQuery::new(history, request.scope, "") {
             Some(query) => self.start_in(&session, &query).await?,
             None if request.turn.compacted.is_some() => (Start::Point(None), 0..0),
@@ -257,7 +257,7 @@ impl Sessions {
     async fn route_after(&self, request: &Arc<AuthorizedRequest>, id: &TurnId) -> Routed {
         let found = self.find_previous(&request.caller, id).await;
         let (session, turn) = found.map_err(|failure| failure.at("previous_response_id"))?;
-        self.check_fits(request, &session)?;
+        self.check_fits(request, &session).await?;
         if turn.outcome.is_none() {
             return Err(Failure::new(Code::SessionBusy, "The previous response has not finished.").into());
         }
@@ -272,11 +272,11 @@ impl Sessions {
     }
 
     /// Whether the request may run in the session, with its present agent or with the one that the request names.
-    pub(super) fn check_fits(&self, request: &AuthorizedRequest, session: &SessionRecord) -> Result<(), Failure> {
+    pub(super) async fn check_fits(&self, request: &AuthorizedRequest, session: &SessionRecord) -> Result<(), Failure> {
         let changes_agent = agent_change::is_needed(&self.config(), session, &request.choice.profile)?;
         let profile = if changes_agent { &request.choice.profile.name } else { &session.profile };
         // The admin may use another key's session, which then goes on under that key.
-        super::grants::check(&self.services.keys.holder(&session.key_id)?, session, profile)?;
+        super::grants::check(&self.services.keys.holder(&session.key_id).await?, session, profile)?;
         if !request.fits_repos(&session.spec) {
             return Err(Failure::invalid(
                 "metadata.repo",
@@ -349,7 +349,7 @@ impl Sessions {
     ) -> Routed {
         self.join_family(&mut fork.record, request)?;
         set_retention(&mut fork.record, request);
-        let (id, owner) = (fork.record.id.clone(), self.services.keys.holder(&fork.record.key_id)?);
+        let (id, owner) = (fork.record.id.clone(), self.services.keys.holder(&fork.record.key_id).await?);
         self.submit_by(&id, request, start, given, |input| self.launch(fork, owner, input)).await
     }
 

@@ -231,7 +231,7 @@ impl Task {
         if status.waiting_messages > 0 || active.is_some() {
             messages = store.undelivered_messages(id).await?;
         }
-        let owner = services.keys.holder(&session.key_id)?;
+        let owner = services.keys.holder(&session.key_id).await?;
         let profile = profile::of(&config, &session).ok().filter(|_| status.state != State::Stopped);
         let mut sandbox = None;
         match (adopted, profile) {

@@ -14,6 +14,7 @@ use moorage_protocol::wire::Exec;
 
 use super::Sessions;
 use super::helper_sandbox::copy_tree;
+use crate::cluster::Lock;
 use crate::config::{Profile, Repo};
 use crate::id::SessionId;
 use crate::store::{SessionRecord, Template, millis, now};
@@ -45,6 +46,10 @@ pub fn recipes(session: &SessionRecord, profile: &Profile) -> Vec<String> {
 }
 
 impl Sessions {
+    pub(super) async fn lock_recipe(&self, recipe: &str) -> Result<Lock, Failure> {
+        self.cluster().lock(&format!("recipe {recipe}")).await
+    }
+
     /// Copies one of a template's trees to a session. If that fails, the template is not used again.
     pub(super) async fn copy_from_template(
         &self,
@@ -135,7 +140,7 @@ impl Sessions {
                 (*count, kept) = (*count + 1, kept + 1);
                 continue;
             }
-            let _lock = self.template_locks.exclusive(recipe.clone()).await;
+            let _lock = self.lock_recipe(recipe).await?;
             // It may have been finished meanwhile.
             if self.store().all_templates().await?.contains(&row) {
                 self.remove_template(id).await?;

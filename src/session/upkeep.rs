@@ -14,6 +14,11 @@ const WIND_DOWN: Duration = Duration::from_secs(10);
 const DRAIN_PAUSE: Duration = Duration::from_millis(250);
 /// The least time between two searches for unused sessions.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(500);
+/// How often the leader looks for garbage and expired files, of which the other replicas do not tell it.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+const TIDY_EVERY: Duration = Duration::from_hours(1);
+/// Files that belong to no session are those of a warm sandbox, which needs them only while it starts.
+const UNOWNED_LIFETIME: Duration = Duration::from_hours(24);
 
 impl Sessions {
     pub(super) async fn recover(&self) -> anyhow::Result<()> {
@@ -24,29 +29,60 @@ impl Sessions {
     }
 
     pub(super) fn start_upkeep(&self) {
-        let Sessions { services, .. } = self;
+        let (cluster, started_at) = (self.cluster(), now());
         for retention in [Retention::Usual, Retention::Short] {
-            services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().expire(retention)));
+            let sessions = self.clone();
+            self.until_closing(cluster.clone().lead(move || sessions.clone().expire(retention)));
         }
-        services
-            .tasks
-            .spawn(services.closing.clone().run_until_cancelled_owned(self.checkpoints.clone().collect_garbage()));
-        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().tidy_templates()));
-        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.files.clone().expire()));
-        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.store().clone().keep_indexing()));
-        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(self.clone().watch_memory()));
-        // A crash may have left values whose rows were never written. File times can lag the clock a little.
-        // A bucket has a clock of its own, and other replicas may be about to write their values' rows.
-        let margin = Duration::from_secs(if self.store().storage().is_bucket() { 3600 } else { 1 });
-        let (sessions, started_at) = (self.clone(), now() - millis(margin));
-        services.tasks.spawn(services.closing.clone().run_until_cancelled_owned(async move {
-            let removed = sessions.store().remove_unused_values("", started_at).await;
-            removed.unwrap_or_else(|failure| tracing::warn!("cannot remove unused values: {failure}"));
-            for id in sessions.store().sessions_with_hidden_turns().await.unwrap_or_default() {
-                // A failure has been logged.
-                let _ = sessions.erase_deleted_turns(&id).await;
-            }
-        }));
+        let (checkpoints, woken) = (self.checkpoints.clone(), self.checkpoints.clone());
+        let collect = move || checkpoints.clone().collect_garbage();
+        self.until_closing(cluster.clone().lead_and_wake(collect, LOOK_EVERY, move || woken.collect_garbage_soon()));
+        let (files, woken) = (self.files.clone(), self.files.clone());
+        let expire = move || files.clone().expire();
+        self.until_closing(cluster.clone().lead_and_wake(expire, LOOK_EVERY, move || woken.note_new_expiry()));
+        let sessions = self.clone();
+        self.until_closing(cluster.clone().lead(move || sessions.clone().finish_deletions(started_at)));
+        if self.store().is_shared() || self.store().storage().is_bucket() {
+            let sessions = self.clone();
+            self.until_closing(cluster.clone().lead(move || sessions.clone().tidy_storage()));
+        }
+        // Each replica does these after its own sessions, and several may at once.
+        self.until_closing(self.clone().tidy_templates());
+        self.until_closing(self.store().clone().keep_indexing());
+        self.until_closing(self.clone().watch_memory());
+    }
+
+    pub(super) fn until_closing(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.services.tasks.spawn(self.services.closing.clone().run_until_cancelled_owned(Box::pin(work)));
+    }
+
+    /// A crash may have left values whose rows were never written, and turns that were hidden and not erased.
+    async fn finish_deletions(self, started_at: i64) {
+        // File times can lag the clock a little. A bucket has a clock of its own, and other replicas may be about to write
+        // their values' rows.
+        let is_alone = !self.store().is_shared() && !self.store().storage().is_bucket();
+        let margin = Duration::from_secs(if is_alone { 1 } else { 3600 });
+        let removed = self.store().remove_unused_values("", started_at - millis(margin)).await;
+        removed.unwrap_or_else(|failure| tracing::warn!("cannot remove unused values: {failure}"));
+        for id in self.store().sessions_with_hidden_turns().await.unwrap_or_default() {
+            // A failure has been logged.
+            let _ = self.erase_deleted_turns(&id).await;
+        }
+    }
+
+    /// Clears away what is too old to be under way on any replica.
+    async fn tidy_storage(self) {
+        loop {
+            let tidied = async {
+                self.store().forget_unowned_files(now() - millis(UNOWNED_LIFETIME)).await?;
+                self.files.remove_abandoned().await?;
+                self.checkpoints.remove_abandoned().await?;
+                self.checkpoints.collect_garbage_soon();
+                self.uploads.remove_expired().await
+            };
+            tidied.await.unwrap_or_else(|failure| tracing::warn!("cannot tidy the storage: {failure}"));
+            tokio::time::sleep(TIDY_EVERY).await;
+        }
     }
 
     /// Deletes sessions as they outlive their retention, and sleeps until the next one does or the config changes.

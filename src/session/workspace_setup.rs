@@ -135,7 +135,7 @@ impl WorkspaceSetup<'_> {
         let recipes = templates::recipes(session, profile);
         let (mut held, mut known) = (Vec::new(), Vec::new());
         for recipe in &recipes {
-            held.push(sessions.template_locks.exclusive(recipe.clone()).await);
+            held.push(sessions.lock_recipe(recipe).await?);
             known.extend(sessions.store().templates(recipe).await?);
         }
         let mut used = known.first().filter(|_| warm.is_none());

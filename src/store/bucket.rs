@@ -14,12 +14,6 @@ impl Store {
         &self.storage
     }
 
-    /// Whether other gateways may be writing the same blobs, so that unfinished work can be told from a crash's
-    /// leftovers only by its age.
-    pub fn shares_storage(&self) -> bool {
-        self.is_shared() && self.storage.is_bucket()
-    }
-
     /// Whether no row names an object or needs the vault key.
     pub async fn is_unused(&self) -> Result<bool> {
         for table in ["sessions", "conversations", "files", "packs", "credentials", "environment_templates", "agents"] {

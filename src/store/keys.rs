@@ -55,6 +55,20 @@ pub struct KeyBudget {
     pub month: Option<Usd>,
 }
 
+impl KeyRecord {
+    fn read(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.parsed("id")?,
+            name: row.get("name")?,
+            hash: row.get("hash")?,
+            limits: row.json("limits")?,
+            budget: row.json("budget")?,
+            created_at: row.get("created_at")?,
+            revoked_at: row.get("revoked_at")?,
+        })
+    }
+}
+
 impl KeyBudget {
     pub fn has_cap(&self) -> bool {
         self.day.is_some() || self.month.is_some()
@@ -75,18 +89,15 @@ impl Store {
 
     /// Every key, revoked or not, oldest first.
     pub async fn keys(&self) -> Result<Vec<KeyRecord>> {
-        let read = |row: &Row| {
-            Ok(KeyRecord {
-                id: row.parsed("id")?,
-                name: row.get("name")?,
-                hash: row.get("hash")?,
-                limits: row.json("limits")?,
-                budget: row.json("budget")?,
-                created_at: row.get("created_at")?,
-                revoked_at: row.get("revoked_at")?,
-            })
-        };
-        self.rows(sql!("SELECT * FROM keys ORDER BY seq"), read).await
+        self.rows(sql!("SELECT * FROM keys ORDER BY seq"), KeyRecord::read).await
+    }
+
+    pub async fn key(&self, id: &KeyId) -> Result<Option<KeyRecord>> {
+        self.row(sql!("SELECT * FROM keys WHERE id = ?", id), KeyRecord::read).await
+    }
+
+    pub async fn key_with_hash(&self, hash: &[u8]) -> Result<Option<KeyRecord>> {
+        self.row(sql!("SELECT * FROM keys WHERE hash = ?", hash.to_vec()), KeyRecord::read).await
     }
 
     pub async fn revoke_key(&self, id: &KeyId, at: i64) -> Result<()> {

@@ -104,7 +104,7 @@ impl Store {
         all.extend(mark_background_responses(change).chain(events));
         self.writer.write(all, change.durability).await?;
         if has_events {
-            self.has_queued_webhook.notify_one();
+            self.note_queued_webhook();
         }
         Ok(())
     }

@@ -84,6 +84,10 @@ impl Store {
         self.writer.write(vec![sql!("DELETE FROM webhook_endpoints WHERE id = ?", id)], Durability::Purged).await
     }
 
+    pub fn note_queued_webhook(&self) {
+        self.has_queued_webhook.notify_one();
+    }
+
     /// Ends when an event may have been queued since it last ended.
     pub async fn webhook_queued(&self) {
         self.has_queued_webhook.notified().await;

@@ -40,7 +40,7 @@ impl Vaults {
         value: &str,
     ) -> Result<CredentialRecord, Failure> {
         let (name, metadata, auth) = (checked_name(&name)?, crate::metadata::checked(metadata)?, checked_auth(auth)?);
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let vault_id = self.find(key, vault).await?.id;
         let others = self.store.credentials(key, std::slice::from_ref(&vault_id)).await?;
         if others.len() >= MAX_PER_VAULT {
@@ -75,7 +75,7 @@ impl Vaults {
         id: &str,
         update: CredentialUpdate,
     ) -> Result<CredentialRecord, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let mut credential = self.credential(key, vault, id).await?;
         if let Some(metadata) = update.metadata {
             credential.metadata = crate::metadata::checked(metadata)?;
@@ -100,7 +100,7 @@ impl Vaults {
     }
 
     pub async fn delete_credential(&self, key: &KeyId, vault: &str, id: &str) -> Result<CredentialId, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let credential = self.credential(key, vault, id).await?;
         self.store.delete_credential(&credential.id).await.map(|()| credential.id)
     }

@@ -7,15 +7,14 @@ mod credentials;
 mod templates;
 
 use std::path::Path;
-use std::sync::Arc;
 
 pub use cipher::{Cipher, KEY_FILE, KEY_VARIABLE};
 pub use credentials::{CredentialUpdate, Rotation, secret_for_server, server_secret_name};
 use moorage_protocol::failure::{Code, Failure};
 pub use templates::EnvironmentTemplate;
 
+use crate::cluster::{Cluster, Lock};
 use crate::id::{KeyId, VaultId};
-use crate::keyed_lock::KeyedLock;
 use crate::store::{Store, VaultRecord, now};
 
 const MAX_VAULTS_PER_KEY: usize = 1000;
@@ -26,13 +25,17 @@ pub use crate::metadata::Metadata;
 pub struct Vaults {
     store: Store,
     cipher: Cipher,
-    /// Held while one of a key's rows is read, checked and written.
-    locks: Arc<KeyedLock<KeyId>>,
+    cluster: Cluster,
 }
 
 impl Vaults {
-    pub fn new(store: Store, data_dir: &Path) -> Self {
-        Self { store, cipher: Cipher::new(data_dir), locks: Arc::default() }
+    pub fn new(store: Store, cluster: Cluster, data_dir: &Path) -> Self {
+        Self { store, cipher: Cipher::new(data_dir), cluster }
+    }
+
+    /// Held while one of a key's rows is read, checked and written.
+    async fn lock(&self, key: &KeyId) -> Result<Lock, Failure> {
+        self.cluster.lock(&format!("vaults {key}")).await
     }
 
     pub fn cipher(&self) -> &Cipher {
@@ -41,7 +44,7 @@ impl Vaults {
 
     pub async fn create(&self, key: &KeyId, name: Option<String>, metadata: Metadata) -> Result<VaultRecord, Failure> {
         let (name, metadata) = (name.as_deref().map(checked_name).transpose()?, crate::metadata::checked(metadata)?);
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         if self.store.count_vaults(key).await? >= MAX_VAULTS_PER_KEY {
             let message = format!("A key may have {MAX_VAULTS_PER_KEY} vaults. Delete one first.");
             return Err(Failure::new(Code::InvalidRequest, message));
@@ -67,7 +70,7 @@ impl Vaults {
         id: &str,
         change: impl FnOnce(&mut VaultRecord),
     ) -> Result<VaultRecord, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let mut vault = self.find(key, id).await?;
         change(&mut vault);
         let name = vault.name.as_deref().map(checked_name).transpose()?;
@@ -77,7 +80,7 @@ impl Vaults {
 
     /// Its credentials go with it.
     pub async fn delete(&self, key: &KeyId, id: &str) -> Result<VaultId, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let vault = self.find(key, id).await?;
         self.store.delete_vault(&vault.id).await.map(|()| vault.id)
     }

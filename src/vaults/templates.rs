@@ -26,7 +26,7 @@ impl Vaults {
         key: &KeyId,
         definition: T,
     ) -> Result<EnvironmentTemplate<T>, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         if self.template_ids(key).await?.len() >= MAX_PER_KEY {
             let message = format!("A key may have {MAX_PER_KEY} environment templates. Delete one first.");
             return Err(Failure::new(Code::InvalidRequest, message));
@@ -60,14 +60,14 @@ impl Vaults {
         id: &str,
         change: impl FnOnce(T) -> Result<T, Failure>,
     ) -> Result<EnvironmentTemplate<T>, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let old = self.template(key, id).await?;
         self.put_template(key, EnvironmentTemplate { definition: change(old.definition)?, updated_at: now(), ..old })
             .await
     }
 
     pub async fn delete_template(&self, key: &KeyId, id: &str) -> Result<EnvironmentTemplateId, Failure> {
-        let _lock = self.locks.exclusive(key.clone()).await;
+        let _lock = self.lock(key).await?;
         let id = self.template_record(key, id).await?.id;
         self.store.delete_environment_template(&id).await.map(|()| id)
     }

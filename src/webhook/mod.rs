@@ -4,7 +4,6 @@ mod queue;
 mod sender;
 mod signature;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use moorage_protocol::failure::{Code, Failure};
@@ -12,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::sender::{Sender, Undelivered};
 use crate::access::Caller;
+use crate::cluster::{Cluster, Lock};
 use crate::config::SharedConfig;
 use crate::id::WebhookId;
 use crate::store::{Store, WebhookEndpoint, WebhookEvent, WebhookEventType, millis, now};
@@ -20,13 +20,14 @@ const MAX_ENDPOINTS_PER_KEY: usize = 16;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_URL_BYTES: usize = 2048;
 const OLD_SECRET_LIFE: Duration = Duration::from_hours(24);
+/// How often the leader looks for events that other replicas have queued.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Webhooks {
     store: Store,
     config: SharedConfig,
-    /// Held from reading an endpoint to writing it.
-    editing: Arc<tokio::sync::Mutex<()>>,
+    cluster: Cluster,
 }
 
 /// What an update leaves out stays as it is.
@@ -39,9 +40,21 @@ pub struct EndpointSettings {
 
 impl Webhooks {
     /// Delivers until `closing`. What is left then stays queued for the next gateway.
-    pub fn start(store: Store, config: SharedConfig, closing: CancellationToken) -> Self {
-        tokio::spawn(closing.run_until_cancelled_owned(queue::deliver(store.clone(), config.clone())));
-        Self { store, config, editing: Arc::default() }
+    ///
+    /// Of several replicas, the leader delivers. It goes on while it is closing, since no other leads until it has left.
+    pub fn start(store: Store, cluster: Cluster, config: SharedConfig, closing: CancellationToken) -> Self {
+        let end = if cluster.is_shared() { CancellationToken::new() } else { closing };
+        let webhooks = Self { store: store.clone(), config: config.clone(), cluster: cluster.clone() };
+        tokio::spawn(end.run_until_cancelled_owned(async move {
+            let deliver = || queue::deliver(store.clone(), config.clone());
+            cluster.lead_and_wake(deliver, LOOK_EVERY, || store.note_queued_webhook()).await;
+        }));
+        webhooks
+    }
+
+    /// Held from reading a key's endpoints to writing one.
+    async fn lock(&self, caller: &Caller) -> Result<Lock, Failure> {
+        self.cluster.lock(&format!("webhooks {}", caller.id())).await
     }
 
     /// The caller's own endpoints, oldest first.
@@ -70,7 +83,7 @@ impl Webhooks {
             created_at,
             updated_at: created_at,
         };
-        let _editing = self.editing.lock().await;
+        let _editing = self.lock(caller).await?;
         if self.list(caller).await?.len() >= MAX_ENDPOINTS_PER_KEY {
             let message = format!("A key may have {MAX_ENDPOINTS_PER_KEY} webhook endpoints. Delete one first.");
             return Err(Failure::new(Code::InvalidRequest, message));
@@ -85,7 +98,7 @@ impl Webhooks {
         settings: EndpointSettings,
     ) -> Result<WebhookEndpoint, Failure> {
         let EndpointSettings { name, url, event_types } = self.checked(settings).await?;
-        let _editing = self.editing.lock().await;
+        let _editing = self.lock(caller).await?;
         let old = self.find(caller, id).await?;
         let new = WebhookEndpoint {
             name: name.unwrap_or_else(|| old.name.clone()),
@@ -102,7 +115,7 @@ impl Webhooks {
 
     /// With `keeps_old`, deliveries are signed with both secrets for a day.
     pub async fn rotate_secret(&self, caller: &Caller, id: &str, keeps_old: bool) -> Result<WebhookEndpoint, Failure> {
-        let _editing = self.editing.lock().await;
+        let _editing = self.lock(caller).await?;
         let mut endpoint = self.find(caller, id).await?;
         let old_secret = std::mem::replace(&mut endpoint.secret, signature::new_secret()?);
         endpoint.old_secret = keeps_old.then_some(old_secret);
@@ -112,7 +125,7 @@ impl Webhooks {
     }
 
     pub async fn delete(&self, caller: &Caller, id: &str) -> Result<WebhookId, Failure> {
-        let _editing = self.editing.lock().await;
+        let _editing = self.lock(caller).await?;
         let id = self.find(caller, id).await?.id;
         self.store.delete_webhook_endpoint(&id).await.map(|()| id)
     }

@@ -89,7 +89,7 @@ async fn a_model_alone_never_loosens_a_session_and_nothing_makes_it_a_shell() {
 async fn a_session_never_gets_a_profile_that_its_key_may_not_use() {
     let gateway = Gateway::start(CONFIG).await;
     let key = gateway.post("/keys", json!({"name": "limited", "profiles": [MODEL]})).await.ok();
-    let owner = gateway.state.keys.holder(&moorage::id::KeyId::parse(key.id()).unwrap()).unwrap();
+    let owner = gateway.state.keys.holder(&moorage::id::KeyId::parse(key.id()).unwrap()).await.unwrap();
     let new = moorage::session::NewSession { profile: Some(MODEL.into()), ..Default::default() };
     let session = gateway.state.sessions.create(&owner, new).await.unwrap();
     let by_route = gateway.post(&format!("/sessions/{session}/profile"), json!({"profile": "codex"})).await;

@@ -135,7 +135,7 @@ fn may_pass(code: Code) -> bool {
 async fn play(seed: u64) {
     let gateway = Gateway::start("[sessions]\nmax_running = 8").await;
     let players = (0..CLIENTS).map(async |number| {
-        let caller = gateway.state.keys.admit(KEY).unwrap();
+        let caller = gateway.state.keys.admit(KEY).await.unwrap();
         let random = fastrand::Rng::with_seed(seed * CLIENTS + number);
         let mut player = Player { number, random, gateway: &gateway, caller, history: Vec::new(), restarted: false };
         for step in 0..STEPS {

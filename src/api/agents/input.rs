@@ -179,7 +179,7 @@ impl Input {
         id: SessionId,
         key: Option<blake3::Hash>,
     ) -> Result<(), Failure> {
-        let _lock = state.update_locks.exclusive(id.to_string()).await;
+        let _lock = state.lock_for_update(id.as_str()).await?;
         let sessions = &state.sessions;
         let session = sessions.get(&id).await?;
         let turns = turns::stored(&state, &thread_of(&state, &session).await?).await?;

@@ -100,7 +100,7 @@ impl Signed {
         // What is not an id gets the same refusal as any other link that was never signed.
         let id = SessionId::parse(id).unwrap_or_else(SessionId::random);
         state.signer.check(&id, grant, &self.token)?;
-        let owner = state.keys.holder(&state.sessions.get(&id).await?.key_id)?;
+        let owner = state.keys.current_holder(&state.sessions.get(&id).await?.key_id).await?;
         if owner.is_revoked() {
             return Err(Failure::new(Code::PermissionDenied, "The key that owns this link's session was revoked."));
         }
@@ -119,7 +119,7 @@ async fn follow_file_link(
 ) -> Result<Response, ApiError> {
     let path = FilePath::parse(&path)?;
     let (id, owner) = signed.admit(&state, &id, Grant::File(&path)).await?;
-    owner.count_request()?;
+    state.keys.count_request(&owner).await?;
     Ok(files::read(&state, &id, &path, None).await?)
 }
 
@@ -134,7 +134,7 @@ async fn follow_output_link(
     Query(signed): Query<Signed>,
 ) -> Result<Response, ApiError> {
     let (_, owner) = signed.admit(&state, &id, Grant::Output(&file)).await?;
-    owner.count_request()?;
+    state.keys.count_request(&owner).await?;
     let file = state.sessions.find_file(&owner, &file).await?;
     let (size, content) = state.sessions.read_file(&file).await?;
     Ok(files::download(&file.record.name, size, false, Body::from_stream(content)))

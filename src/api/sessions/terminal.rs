@@ -8,6 +8,7 @@ use moorage_protocol::failure::{Code, Failure};
 use moorage_protocol::terminal::{
     MAX_WAITING_PROMPTS, Resize, TerminalControl, TtyControl, TtyExit, TtyStart, TypedPrompt,
 };
+use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -34,9 +35,9 @@ pub async fn create_ticket(
     State(state): State<AppState>,
     caller: Caller,
     Session(session): Session,
-) -> Json<TerminalTicket> {
+) -> Result<Json<TerminalTicket>, ApiError> {
     let expires_at = (now() + millis(TICKET_LIFE)) / 1000;
-    Json(TerminalTicket { ticket: state.tickets.issue(&caller, session.id), expires_at })
+    Ok(Json(TerminalTicket { ticket: state.tickets.issue(&caller, session.id.as_str()).await?, expires_at }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -105,16 +106,17 @@ async fn admit(
     ticket: Option<String>,
 ) -> Result<(Caller, SessionRecord), ApiError> {
     let Some(ticket) = ticket else {
-        let caller = auth::admit(state, headers)?;
+        let caller = auth::admit(state, headers).await?;
         cutoff::watch(extensions, &caller);
         let session = state.sessions.find(&caller, id).await?;
         return Ok((caller, session));
     };
     let void = || Failure::new(Code::InvalidApiKey, "This ticket is used, old or another's. Ask for a new one.");
-    let (holder, meant) = state.tickets.redeem(&ticket).ok_or_else(void)?;
+    let (holder, meant) = state.tickets.redeem(&ticket).await?.ok_or_else(void)?;
     cutoff::watch(extensions, &holder);
     auth::check_origin(&state.config(), headers)?;
-    let session = state.sessions.find(&holder, id).await.ok().filter(|session| session.id == meant).ok_or_else(void)?;
+    let session = state.sessions.find(&holder, id).await.ok();
+    let session = session.filter(|session| session.id.as_str() == meant.expose_secret()).ok_or_else(void)?;
     Ok((holder, session))
 }
 

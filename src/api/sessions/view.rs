@@ -131,8 +131,8 @@ impl SessionView {
             subagents: Vec::new(),
             key: state
                 .keys
-                .holder(&session.key_id)
-                .map_or_else(|_| session.key_id.to_string(), |key| key.name().into()),
+                .known_holder(&session.key_id)
+                .map_or_else(|| session.key_id.to_string(), |key| key.name().into()),
             state: status.state,
             frozen: status.is_frozen && status.state != State::Stopped,
             needs_approval,

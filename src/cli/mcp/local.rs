@@ -83,7 +83,7 @@ impl LocalSession {
         metadata: Option<Value>,
     ) -> anyhow::Result<RunnerClient> {
         // No request is let in by these keys, so the admin's secret may be any.
-        let keys = Keys::load(self.store.clone(), &uuid::Uuid::new_v4().to_string().into()).await?;
+        let keys = Keys::load(self.store.clone(), Cluster::alone(), &uuid::Uuid::new_v4().to_string().into()).await?;
         let services = Services::new(
             self.config.clone(),
             &self.data_dir,

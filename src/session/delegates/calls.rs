@@ -53,7 +53,7 @@ impl Call {
         let delegates = sessions.delegates(coordinator).await?;
         let coordinator = sessions.get(coordinator).await?;
         let profile = profile::of(&sessions.config(), &coordinator)?;
-        let owner = sessions.services.keys.holder(&coordinator.key_id)?;
+        let owner = sessions.services.keys.holder(&coordinator.key_id).await?;
         let call = Self { sessions: sessions.clone(), id, coordinator, profile, owner, delegates };
         if call.limit() == 0 {
             return Err(Failure::new(Code::PermissionDenied, "This session may have no delegates."));
@@ -113,7 +113,7 @@ impl Call {
 
     /// Checks that one more delegate may work.
     async fn check_room(&self) -> Result<(), Failure> {
-        self.owner.check_tokens()?;
+        self.sessions.services.keys.check_quota(&self.owner).await?;
         let mut working = 0;
         for delegate in &self.delegates {
             working += usize::from(self.is_working(&delegate.session).await?);

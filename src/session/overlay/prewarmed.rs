@@ -7,9 +7,9 @@ use moorage_protocol::failure::{Code, Failure};
 
 use super::NewOverlay;
 use crate::access::Caller;
+use crate::cluster::Lock;
 use crate::config::{Overlay, Profile};
 use crate::id::{EnvironmentId, SessionId};
-use crate::keyed_lock::{ExclusiveGuard, SharedGuard};
 use crate::session::machine::{ForkPlan, Preparation};
 use crate::session::task::UnstoredSession;
 use crate::session::{NewSession, Sessions};
@@ -27,7 +27,7 @@ pub struct FoundEnvironment {
 pub struct Claim {
     record: EnvironmentRecord,
     source: SessionRecord,
-    _lock: ExclusiveGuard,
+    _lock: Lock,
 }
 
 impl Sessions {
@@ -43,7 +43,7 @@ impl Sessions {
         self.run_to_end(async move {
             let mut _lock = None;
             if let Some((key, _)) = &request {
-                _lock = Some(sessions.environment_locks.exclusive(format!("{} {key}", caller.id())).await);
+                _lock = Some(sessions.cluster().lock(&format!("prewarm {} {key}", caller.id())).await?);
                 if let Some(earlier) = sessions.store().environment_made_with(caller.id(), key).await? {
                     if earlier.request != request {
                         let message = "This `Idempotency-Key` was used for another environment.";
@@ -76,13 +76,9 @@ impl Sessions {
     }
 
     /// While the guard is held, the environment's files stay in the session that is returned.
-    pub async fn find_environment(
-        &self,
-        caller: &Caller,
-        id: &str,
-    ) -> Result<(FoundEnvironment, SharedGuard), Failure> {
+    pub async fn find_environment(&self, caller: &Caller, id: &str) -> Result<(FoundEnvironment, Lock), Failure> {
         let parsed = EnvironmentId::parse(id).ok_or_else(|| not_found(id))?;
-        let guard = self.environment_locks.shared(parsed.to_string()).await;
+        let guard = self.cluster().lock_shared(parsed.as_str()).await?;
         let record = self.store().environment(&parsed).await?;
         let session_id = record.as_ref().map_or_else(|| parsed.session_id(), |record| record.session_id.clone());
         let session = self.store().session(&session_id).await?;
@@ -99,7 +95,7 @@ impl Sessions {
     ) -> Result<Claim, Failure> {
         let invalid = |message: String| Err(Failure::invalid("environment_id", message));
         let parsed = self.find_environment(caller, id).await.map_err(|failure| failure.at("environment_id"))?.0.id;
-        let _lock = self.environment_locks.exclusive(parsed.to_string()).await;
+        let _lock = self.cluster().lock(parsed.as_str()).await?;
         let Some(record) = self.store().environment(&parsed).await?.filter(|record| !record.is_attached) else {
             return invalid(format!("The environment {parsed} belongs to a session already. Make another."));
         };

@@ -10,7 +10,7 @@ impl WorkspaceSetup<'_> {
     /// Returns whether a command has run.
     pub(in crate::session) async fn set_up_overlay(&self, files: &[FileToWrite]) -> Result<bool, Failure> {
         let Some(overlay) = &self.session.spec.overlay else { return Ok(false) };
-        let owner = self.sessions.services.keys.holder(&self.session.key_id)?;
+        let owner = self.sessions.services.keys.holder(&self.session.key_id).await?;
         for file in files {
             let written =
                 async { initial_files::write(self.link, file, self.sessions.body_of(&owner, file).await?).await };

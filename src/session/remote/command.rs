@@ -185,9 +185,7 @@ impl Sessions {
         }
         match command {
             Command::Submit { id: turn, request, start, given } => {
-                // A key that is new to this replica is known after its next try.
-                let caller = self.services.keys.holder(&request.key);
-                let caller = caller.map_err(|failure| Failure { code: Code::ReplicaUnavailable, ..failure })?;
+                let caller = self.services.keys.holder(&request.key).await?;
                 let choice = self.named_choice(&request.profile, request.model.clone())?;
                 let request = Arc::new(request.authorized(caller, choice, trace));
                 let (responder, answer) = oneshot::channel();

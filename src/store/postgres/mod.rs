@@ -29,6 +29,7 @@ use crate::config::Database;
 const MIGRATIONS: &[(&str, &str)] = &[
     ("schema", include_str!("../../../migrations/postgres/0001_schema.sql")),
     ("replicas", include_str!("../../../migrations/postgres/0002_replicas.sql")),
+    ("limits", include_str!("../../../migrations/postgres/0003_limits.sql")),
 ];
 
 const READERS: u32 = 8;

@@ -108,7 +108,7 @@ pub async fn update_agent(
     Path(id): Path<String>,
     Json(changes): Json<Map<String, Value>>,
 ) -> Result<Json<Agent>, ApiError> {
-    let _lock = state.update_locks.exclusive(id.clone()).await;
+    let _lock = state.lock_for_update(id.as_str()).await?;
     let mut saved = state.saved_agents.find(&caller, &id).await?;
     saved.definition = Definition::of_saved(&saved)?.changed(changes)?.into_saved(&state, &caller).await?;
     Ok(Json(Agent::new(&state, &state.saved_agents.update(saved).await?)?))

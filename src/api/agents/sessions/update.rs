@@ -70,7 +70,7 @@ impl UpdateAgentSession {
         options::refuse_others(&self.others)?;
         let metadata = self.metadata.try_map(|metadata| labels(metadata.as_ref()))?;
         let cap = self.spend_control.try_map(options::cap)?;
-        let _lock = state.update_locks.exclusive(id.to_string()).await;
+        let _lock = state.lock_for_update(id.as_str()).await?;
         let session = state.sessions.get(&id).await?;
         if let Field::Set(ids) = self.vault_ids
             && ids.unwrap_or_default() != environments::vault_ids(&session)

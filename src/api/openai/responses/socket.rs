@@ -116,7 +116,7 @@ impl Connection {
     /// Sends one message's events or its error. It returns a code if the connection must close.
     async fn answer(&mut self, message: Payload, socket: &MessageSocket) -> io::Result<Option<CloseCode>> {
         // The key may have been revoked since the upgrade, and each message counts as a request.
-        let caller = auth::admit(&self.state, &self.headers);
+        let caller = auth::admit(&self.state, &self.headers).await;
         let is_revoked = caller.as_ref().is_err_and(|failure| failure.code == Code::InvalidApiKey);
         let mut envelope = Envelope::default();
         let begun = heavy::sized(message.0.len(), async {

@@ -3,6 +3,8 @@
 //! A free slot goes to the waiting key that holds the fewest, and keys that hold equally many take turns. If none is
 //! free, the session that has been idle longest is told to give its slot up.
 
+mod shares;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -10,8 +12,11 @@ use moorage_protocol::failure::{Code, Failure};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use self::shares::Share;
 use crate::id::KeyId;
 
+/// The limit of a key that has none.
+pub const NO_LIMIT: usize = usize::MAX;
 /// The most requests of one key that wait for one kind of slot.
 const MAX_WAITING_PER_KEY: usize = 256;
 
@@ -73,6 +78,8 @@ struct Slots {
     /// The entries that are not held, each with when it came or when its key was last served, whichever is later.
     waiting: BTreeMap<u64, u64>,
     has_idle: Arc<Notify>,
+    /// Told of each change, if keys' limits hold across replicas.
+    has_changed: Option<Arc<Notify>>,
 }
 
 struct Entry {
@@ -81,6 +88,7 @@ struct Entry {
     /// Its use and since when, once it has been granted.
     held: Option<(SlotUse, u64)>,
     standing: watch::Sender<Standing>,
+    share: Share,
 }
 
 impl Standing {
@@ -92,7 +100,7 @@ impl Standing {
 impl Capacity {
     pub fn new(limit: usize) -> Self {
         let (entries, waiting, has_idle) = Default::default();
-        Self(Arc::new(Mutex::new(Slots { limit, clock: 0, entries, waiting, has_idle })))
+        Self(Arc::new(Mutex::new(Slots { limit, clock: 0, entries, waiting, has_idle, has_changed: None })))
     }
 
     /// A lower limit takes no slot from a holder that is busy.
@@ -167,7 +175,9 @@ impl Capacity {
         let (standing, receiver) = watch::channel(if held.is_some() { Standing::Granted } else { Standing::Refused });
         let waiting = slots.waiting.keys().filter(|number| slots.entries[*number].key == *key).count();
         if held.is_some() || waiting < MAX_WAITING_PER_KEY {
-            slots.entries.insert(number, Entry { key: key.clone(), key_limit, held, standing });
+            slots
+                .entries
+                .insert(number, Entry { key: key.clone(), key_limit, held, standing, share: Share::default() });
             slots.waiting.extend(held.is_none().then_some((number, number)));
             slots.serve_waiting();
         }
@@ -225,7 +235,13 @@ impl Entry {
 }
 
 impl Slots {
+    fn note_change(&self) {
+        self.has_changed.iter().for_each(|it| it.notify_one());
+    }
+
+    /// Follows every change.
     fn serve_waiting(&mut self) {
+        self.note_change();
         if self.waiting.is_empty() {
             return;
         }
@@ -243,7 +259,12 @@ impl Slots {
         let mut held = self.entries.len() - self.waiting.len();
 
         for number in self.queue(&held_by_key) {
-            let Entry { key, key_limit, .. } = &self.entries[&number];
+            let entry = &self.entries[&number];
+            if let Some(standing) = entry.standing_without_share().filter(|_| self.has_changed.is_some()) {
+                entry.set(standing);
+                continue;
+            }
+            let Entry { key, key_limit, .. } = entry;
             let held_by_own_key = held_by_key.entry(key.clone()).or_default();
             let limit = if *held_by_own_key >= *key_limit {
                 Limit::Key(*key_limit)
@@ -312,6 +333,7 @@ impl Slots {
             entry.held = Some((used, self.clock));
             entry.set(standing);
         }
+        self.note_change();
     }
 }
 
