@@ -1,53 +1,15 @@
 //! Webhooks, as an endpoint on loopback gets them.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::Ordering;
 
-use axum::http::{StatusCode, Uri, header};
-use axum::{Json, Router};
-use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use serde_json::json;
 
 use super::clients::{scenario, start, succeeds};
 use super::{one, respond, with};
-use crate::support::{Client, Gateway, Reply, Response, within};
+use crate::support::{Client, Gateway, Reply, Response, WebhookReceiver};
 
 const LOOPBACK: &str = "[webhooks]\nnetwork = ['127.0.0.1']";
 const ROUTE: &str = "/v1/webhook_endpoints";
-
-struct Receiver {
-    url: String,
-    status: Arc<AtomicU16>,
-    /// The path, the event, and the status with which it was answered.
-    arrivals: mpsc::UnboundedReceiver<(String, Value, u16)>,
-}
-
-impl Receiver {
-    async fn start() -> Self {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}/hook", listener.local_addr().unwrap());
-        let (status, (sender, arrivals)) = (Arc::new(AtomicU16::new(200)), mpsc::unbounded_channel());
-        let next_status = status.clone();
-        let receive = async move |uri: Uri, Json(event): Json<Value>| {
-            let status = next_status.load(Ordering::Relaxed);
-            let _ = sender.send((uri.path().to_owned(), event, status));
-            (StatusCode::from_u16(status).unwrap(), [(header::LOCATION, "/elsewhere")])
-        };
-        tokio::spawn(axum::serve(listener, Router::new().fallback(receive)).into_future());
-        Self { url, status, arrivals }
-    }
-
-    /// The next event that has been answered with this status.
-    async fn next(&mut self, wanted: u16) -> Value {
-        loop {
-            let (path, event, status) = within("a webhook", self.arrivals.recv()).await.unwrap();
-            assert_eq!(path, "/hook");
-            if status == wanted {
-                return event;
-            }
-        }
-    }
-}
 
 async fn register(client: &Client, url: &str, types: &[&str]) -> Response {
     client.post(ROUTE, json!({"name": "test", "url": url, "event_types": types})).await
@@ -68,7 +30,7 @@ async fn the_official_sdks_register_endpoints_and_verify_their_events() {
 #[tokio::test]
 async fn a_key_hears_of_its_own_chats_approvals_ends_and_failures() {
     let gateway = Gateway::with(&format!("{LOOPBACK}\n[profiles.careful]\napprovals = 'ask'")).await;
-    let (owner, mut receiver) = (gateway.new_key("owner").await, Receiver::start().await);
+    let (owner, mut receiver) = (gateway.new_key("owner").await, WebhookReceiver::start().await);
     let types = ["agent.session.action_required", "agent.session.idle", "agent.session.failed", "response.completed"];
     let endpoint = register(&owner, &receiver.url, &types).await.ok();
     gateway.get(&route_of(&endpoint)).await.fails(404, "not_found");
@@ -101,7 +63,7 @@ async fn a_key_hears_of_its_own_chats_approvals_ends_and_failures() {
 #[tokio::test]
 async fn an_event_is_sent_again_across_a_crash_and_only_where_the_config_allows() {
     let mut gateway = Gateway::with(LOOPBACK).await;
-    let mut receiver = Receiver::start().await;
+    let mut receiver = WebhookReceiver::start().await;
     let endpoint = register(&gateway, &receiver.url, &["agent.session.idle"]).await.ok();
     receiver.status.store(307, Ordering::Relaxed);
     gateway.chat(one("shell", "true")).session("none").await.ok();

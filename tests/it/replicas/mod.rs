@@ -3,5 +3,8 @@
 mod failover;
 mod faults;
 mod forwarding;
+mod keys;
+mod limits;
 mod relay;
 pub mod rig;
+mod upkeep;

@@ -25,6 +25,7 @@ mod response;
 mod sessions;
 pub mod spec;
 mod tmpfs;
+mod webhook_receiver;
 
 use std::time::Duration;
 
@@ -39,6 +40,7 @@ pub use programs::{MOORAGE, cache, claude, git};
 pub use request::{Client, Request};
 pub use response::Response;
 pub use tmpfs::Tmpfs;
+pub use webhook_receiver::WebhookReceiver;
 
 /// An image of one red pixel, as base64.
 pub const PNG: &str =
