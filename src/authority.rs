@@ -3,7 +3,6 @@
 //! An authority is a name and a key. A sandbox's has the session's id in its name, so no other sandbox accepts its
 //! certificates. Its key is kept in the data directory, so programs go on trusting a gateway that has restarted.
 
-use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -36,7 +35,9 @@ impl Authority {
 
     pub fn open(data_dir: &Path, session: &SessionId) -> anyhow::Result<Self> {
         let path = data_dir.join(Self::KEY_FILE);
-        let key = read_or_create_key(data_dir, &path).with_context(|| format!("cannot use {}", path.display()))?;
+        let key = Key::parse(&crate::kept_file::read_or_create(data_dir, Self::KEY_FILE, Key::generate)?);
+        let key = key.context("it is damaged; delete it, and stop the sessions that have secrets");
+        let key = key.with_context(|| format!("cannot use {}", path.display()))?;
         Self::new(key, &format!("moorage {session}"))
     }
 
@@ -77,21 +78,6 @@ impl Authority {
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
     }
-}
-
-/// Several sandboxes, and `moorage mcp` commands, may get here at once. The first one's key is kept.
-fn read_or_create_key(data_dir: &Path, path: &Path) -> anyhow::Result<Key> {
-    if !path.exists() {
-        // A temporary file has mode 0600.
-        let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-        file.write_all(&Key::generate()?)?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(path) {
-            Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => return Err(failed.error.into()),
-            _ => {}
-        }
-    }
-    Key::parse(&std::fs::read(path)?).context("it is damaged; delete it, and stop the sessions that have secrets")
 }
 
 /// A P-256 key. `rcgen`'s own key type would bring ten more packages into `Cargo.lock`.

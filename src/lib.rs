@@ -23,6 +23,7 @@ mod heavy;
 mod http_client;
 pub mod id;
 pub mod install;
+mod kept_file;
 mod keyed_lock;
 pub mod mcp;
 pub mod memory;

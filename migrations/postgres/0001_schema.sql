@@ -295,6 +295,8 @@ CREATE TABLE saved_roots (
 CREATE INDEX saved_roots_by_object ON saved_roots (object);
 
 CREATE TABLE bucket (one INTEGER PRIMARY KEY CHECK (one = 1), id TEXT NOT NULL);
+-- Without a bucket, the id of the one data directory that has the files.
+CREATE TABLE data_directory (one INTEGER PRIMARY KEY CHECK (one = 1), id TEXT NOT NULL);
 
 CREATE FUNCTION edges_deleted() RETURNS TRIGGER LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,6 +1,6 @@
 //! The admin key.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::Context;
@@ -29,32 +29,10 @@ pub fn admin_key(data_dir: &Path) -> anyhow::Result<SecretString> {
     if let Some(key) = read_admin_key(data_dir)? {
         return Ok(key);
     }
-    create_secret(data_dir, ADMIN_KEY_FILE)?;
-    read_admin_key(data_dir)?.context("the admin key has been deleted")
+    kept_secret(data_dir, ADMIN_KEY_FILE)
 }
 
 /// The secret in a file of the data directory, made now if there is none.
 pub fn kept_secret(data_dir: &Path, file: &str) -> anyhow::Result<SecretString> {
-    let path = data_dir.join(file);
-    if !path.exists() {
-        create_secret(data_dir, file)?;
-    }
-    Ok(std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?.into())
-}
-
-/// Makes a secret in a file of the data directory, unless another replica there has just done so.
-fn create_secret(data_dir: &Path, file: &str) -> anyhow::Result<()> {
-    let (key, path) = (super::secret(), data_dir.join(file));
-    let write = || {
-        // A temporary file has mode 0600.
-        let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-        writeln!(file, "{key}")?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(&path) {
-            Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => {}
-            persisted => drop(persisted?),
-        }
-        anyhow::Ok(std::fs::File::open(data_dir)?.sync_all()?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    Ok(crate::kept_file::read_or_create_line(data_dir, file, super::secret)?.into())
 }

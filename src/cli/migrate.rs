@@ -36,6 +36,8 @@ pub async fn run(places: &Places) -> anyhow::Result<ExitCode> {
     let mut saved = None;
     if config.storage.is_some() {
         saved = Box::pin(crate::storage::migrate(&config, &data_dir, &target)).await?;
+    } else {
+        crate::storage::attach_directory(&target, &data_dir).await?;
     }
     target.close().await;
 

@@ -1,7 +1,7 @@
 //! What tells one gateway's sandboxes from another's, where the path of the data directory does not. Every gateway in
 //! a pod has the same path, and a restored gateway may have that of its original.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::Context;
@@ -22,13 +22,6 @@ pub fn new_identity() -> String {
 
 /// The identity of a data directory, made now if it has none.
 pub fn create_identity(data_dir: &Path) -> anyhow::Result<String> {
-    let path = data_dir.join(IDENTITY_FILE);
-    if !path.exists() {
-        let mut draft = tempfile::NamedTempFile::new_in(data_dir)?;
-        draft.write_all(new_identity().as_bytes())?;
-        draft.as_file().sync_all()?;
-        // It fails if another command has just made one, and that one serves.
-        let _ = draft.persist_noclobber(&path);
-    }
-    read_identity(data_dir)?.with_context(|| format!("cannot write {}", path.display()))
+    let identity = crate::kept_file::read_or_create(data_dir, IDENTITY_FILE, || Ok(new_identity().into()))?;
+    Ok(String::from_utf8_lossy(&identity).trim().to_owned())
 }

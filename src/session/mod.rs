@@ -128,8 +128,6 @@ pub struct Sessions {
     command_locks: Arc<KeyedLock<String>>,
     checkpoints: Checkpoints,
     files: Files,
-    /// Held while a session's runner walks all its files for a save, which it keeps apart from its checkpoints.
-    save_locks: Arc<KeyedLock<SessionId>>,
     has_new_template: Arc<tokio::sync::Notify>,
     uploads: Uploads,
 }
@@ -247,7 +245,6 @@ impl Sessions {
         sessions.recover().await?;
         sessions.serve_peers();
         sessions.start_upkeep();
-        sessions.start_scratch_upkeep();
         sessions.pool.renew(&sessions);
         Ok(sessions)
     }
@@ -261,7 +258,6 @@ impl Sessions {
         Ok(Self {
             checkpoints: Checkpoints::new(services.store.clone()),
             files: Files::new(services.store.clone()),
-            save_locks: Arc::default(),
             mirrors: remote::Mirrors::of(&services),
             has_new_template: Arc::default(),
             uploads: Uploads::new(&services.store, &services.data_dir)?,

@@ -48,6 +48,7 @@ impl Sessions {
         }
         // Each replica does these after its own sessions, and several may at once.
         self.until_closing(self.clone().tidy_templates());
+        self.until_closing(self.clone().settle_directories());
         self.until_closing(self.store().clone().keep_indexing());
         self.until_closing(self.clone().watch_memory());
     }

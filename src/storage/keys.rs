@@ -58,11 +58,11 @@ pub async fn fetch(bucket: &Blobs, data_dir: &Path) -> anyhow::Result<()> {
         let path = data_dir.join(key.file);
         match key.read_copy(data_dir)? {
             Some(copy) if copy == shared => continue,
-            // It may be all that can decrypt another database.
-            Some(_) => {
-                let aside = path.with_added_extension(crate::store::now().to_string());
-                std::fs::rename(&path, &aside).with_context(|| format!("cannot move {}", path.display()))?;
-                tracing::warn!("the bucket has another {}; this one is now {}", key.file, aside.display());
+            // It may be all that can decrypt another database. Replicas that share the directory never find it missing.
+            Some(copy) => {
+                let aside = format!("{}.{}", key.file, crate::store::now());
+                crate::kept_file::read_or_create(data_dir, &aside, || Ok(copy))?;
+                tracing::warn!("the bucket has another {}; the data directory's own is now {aside}", key.file);
             }
             None => {}
         }

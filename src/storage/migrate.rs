@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::io::ReaderStream;
 
-use super::{DATABASE_ID, TAKEN, create, keys, plainly, read};
+use super::{DATABASE_ID, TAKEN, attach_directory, create, keys, plainly, read};
 use crate::backup::files_below;
 use crate::blob::{Blobs, Storage};
 use crate::checkpoint::{Checkpoints, Save};
@@ -35,6 +35,8 @@ pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow
         (Some(of_bucket), Some(id)) if of_bucket == id => return Ok(None),
         (Some(_), _) => bail!(TAKEN),
     }
+    // From any other directory, every session would be saved with no files.
+    attach_directory(target, data_dir).await?;
     target.check_all_stopped().await?;
     let backend = sandbox::open(&config.sandbox, data_dir).await?;
     // These are warm ones that a crash has left, and the helpers of an earlier try.

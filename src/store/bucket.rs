@@ -1,4 +1,4 @@
-//! The id that ties the database to the bucket that holds its objects.
+//! The id that ties the database to the bucket or the data directory that holds its objects.
 
 use super::sql::sql;
 use super::{Durability, Result, Store};
@@ -26,6 +26,13 @@ impl Store {
 
     pub async fn bucket_id(&self) -> Result<Option<String>> {
         self.row(sql!("SELECT id FROM bucket"), |row| row.get("id")).await
+    }
+
+    /// On PostgreSQL, records this data directory's id unless there is one. Returns the one that is recorded.
+    pub async fn claim_directory(&self, id: &str) -> Result<String> {
+        let insert = sql!("INSERT INTO data_directory (one, id) VALUES (1, ?) ON CONFLICT DO NOTHING", id);
+        self.writer.write(vec![insert], Durability::Synced).await?;
+        Ok(self.row(sql!("SELECT id FROM data_directory"), |row| row.get("id")).await?.unwrap_or_default())
     }
 
     /// Makes the id if there is none, and returns it.

@@ -1,4 +1,4 @@
-//! The back end for a cluster: a pod for each live session, and a volume claim for each session's files.
+//! The back end for a cluster: a pod for each live session, and a volume claim for files that no bucket keeps.
 
 mod apis;
 mod manifests;
@@ -9,12 +9,12 @@ use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use apis::{Apis, plainly};
 use async_trait::async_trait;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams};
 use manifests::{GATEWAY_LABEL, Manifests, PROBE_LABEL, SESSION_LABEL, name};
@@ -32,6 +32,7 @@ use crate::id::SessionId;
 
 /// The data directory into which the runner's image has its agents installed.
 const IMAGE_DATA_DIR: &str = "/opt/moorage";
+const CLAIM_PAUSE: Duration = Duration::from_millis(200);
 const OR_ALLOW: &str = "or set `allow_open_network` under [sandbox.kubernetes] to let agents use the pods' network";
 
 #[derive(Clone)]
@@ -90,7 +91,8 @@ impl Cluster {
         if spec.is_ephemeral {
             return self.create(&pod).await;
         }
-        let claim = self.apis.claims.get_opt(&name(&spec.session)).await.map_err(plainly)?;
+        let claim = timeout(self.manifests.settings.start_timeout, self.lasting_claim(&spec.session)).await;
+        let claim = claim.context("its last volume claim does not go away")??;
         // A restored gateway has the sessions of its original, and so the same names.
         ensure!(
             claim.as_ref().is_none_or(|claim| self.is_ours(claim)),
@@ -102,6 +104,16 @@ impl Cluster {
             claim.map_err(plainly).context("cannot create a volume claim")?;
         }
         self.create(&pod).await
+    }
+
+    /// Waits while the session's claim is being deleted, since no pod could mount that one.
+    async fn lasting_claim(&self, session: &SessionId) -> anyhow::Result<Option<PersistentVolumeClaim>> {
+        loop {
+            match self.apis.claims.get_opt(&name(session)).await.map_err(plainly)? {
+                Some(claim) if claim.metadata.deletion_timestamp.is_some() => tokio::time::sleep(CLAIM_PAUSE).await,
+                claim => return Ok(claim),
+            }
+        }
     }
 
     fn why_not(&self, phase: Phase) -> anyhow::Error {

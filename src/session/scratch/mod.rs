@@ -3,11 +3,9 @@
 //! All files are saved after a preparation and when the sandbox stops. In between, each checkpoint and the agent's
 //! record of each turn are noted on top of that save, for the case that the sandbox is lost.
 
+mod directory;
 mod upkeep;
 mod working_copy;
-
-use std::io::ErrorKind;
-use std::path::PathBuf;
 
 use moorage_link::RunnerClient;
 use moorage_protocol::checkpoint::Checkpoint;
@@ -18,12 +16,9 @@ pub use working_copy::{Progress, WorkingCopy};
 use super::profile::{self, WorkspaceKind};
 use super::{Services, Sessions};
 use crate::checkpoint::Save;
+use crate::cluster::Lock;
 use crate::id::SessionId;
-use crate::sandbox::session_directory;
 use crate::store::SessionRecord;
-
-/// The name of a working copy in a pod. A session has one pod at most, and all replicas see it.
-const IN_POD: &str = "pod";
 
 impl Services {
     /// Whether the files of sessions and templates are kept as objects. A `moorage mcp` command keeps none.
@@ -39,50 +34,26 @@ impl Services {
         }
         Ok(())
     }
-
-    /// The file that has the name of a working copy on this machine. No sandbox sees it.
-    fn name_file(&self, id: &SessionId) -> PathBuf {
-        session_directory(&self.data_dir, id).join("working-copy")
-    }
-
-    /// The name of the working copy that this gateway has, whether or not that is the newest.
-    async fn working_copy(&self, id: &SessionId) -> Result<Option<String>, Failure> {
-        if !self.has_scratch_directories() {
-            return Ok(None);
-        }
-        if !self.backend.can_clone() {
-            return Ok(Some(IN_POD.into()));
-        }
-        match tokio::fs::read_to_string(self.name_file(id)).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => read.map(Some).map_err(Failure::internal),
-        }
-    }
-
-    async fn name_working_copy(&self, id: &SessionId) -> anyhow::Result<String> {
-        if let Some(name) = self.working_copy(id).await?.filter(|name| !name.is_empty()) {
-            return Ok(name);
-        }
-        let name = uuid::Uuid::new_v4().simple().to_string();
-        tokio::fs::create_dir_all(session_directory(&self.data_dir, id)).await?;
-        tokio::fs::write(self.name_file(id), &name).await?;
-        Ok(name)
-    }
 }
 
 impl Sessions {
+    /// A runner sends the objects of its latest save, so no other may come in between.
+    async fn lock_saves(&self, id: &SessionId) -> Result<Lock, Failure> {
+        self.cluster().lock(&format!("save {id}")).await
+    }
+
     /// Saves all files of a session whose sandbox goes on. With local storage it does nothing.
     pub(super) async fn save_files(&self, session: &SessionRecord, link: &RunnerClient) -> Result<(), Failure> {
-        let Some(name) = self.services.working_copy(&session.id).await? else { return Ok(()) };
+        let Some(name) = self.services.running_working_copy(&session.id).await? else { return Ok(()) };
         let with_workspace = profile::workspace_kind(&self.config(), session) == WorkspaceKind::Own;
         let save = Save { id: &session.id, with_workspace, working_copy: Some(&name) };
-        let _lock = self.save_locks.exclusive(session.id.clone()).await;
+        let _lock = self.lock_saves(&session.id).await?;
         Box::pin(self.objects(session).save(link, save)).await
     }
 
     /// Says from which files the session goes on if its sandbox is lost. With local storage it does nothing.
     pub(super) async fn note_checkpoint(&self, session: &SessionRecord, checkpoint: Checkpoint) -> Result<(), Failure> {
-        let Some(name) = self.services.working_copy(&session.id).await? else { return Ok(()) };
+        let Some(name) = self.services.running_working_copy(&session.id).await? else { return Ok(()) };
         self.store().set_saved_checkpoint(&session.id, &session.key_id, &name, checkpoint).await
     }
 
@@ -95,7 +66,7 @@ impl Sessions {
     ) -> Result<(), Failure> {
         // No directory has this name, so none is ever taken for the template's.
         let save = Save { id: template, with_workspace: true, working_copy: Some("template") };
-        let _lock = self.save_locks.exclusive(session.id.clone()).await;
+        let _lock = self.lock_saves(&session.id).await?;
         Box::pin(self.objects(session).save(link, save)).await
     }
 

@@ -74,7 +74,9 @@ impl WorkingCopy {
         // A pod's files end with it.
         let is_there = is_adopted || services.backend.can_clone();
         let state = match services.store.saved_files(&spec.session).await? {
-            Some(saved) if !is_there || saved.working_copy.as_ref() != Some(&name) => State::Unfilled(saved),
+            Some(saved) if !is_there || !services.is_newest(&spec.session, &name, &saved).await? => {
+                State::Unfilled(saved)
+            }
             _ if is_adopted => State::InUse,
             _ => State::Unused,
         };
@@ -92,8 +94,12 @@ impl WorkingCopy {
             // The new pod must not pass for the old one before it is filled.
             services.store.set_working_copy(&id, None).await?;
         }
+        services.cluster.in_touch().await;
         services.backend.erase(&id).await?;
         self.name = services.name_working_copy(&id).await?;
+        if services.backend.can_clone() {
+            services.mark_unsynced(&id).await?;
+        }
 
         let is_read_only = self.has_own_workspace() && self.spec.read_only_workspace && saved.workspace_bytes > 0;
         // A sandbox may start above its limit, so that files can be deleted, but it cannot grow there.
@@ -116,6 +122,7 @@ impl WorkingCopy {
             filled.context("its files cannot be fetched from the storage")?;
             self.sessions.store().set_working_copy(&self.spec.session, Some(&self.name)).await?;
         }
+        self.sessions.services.sync_soon(&self.spec.session);
         self.state = State::InUse;
         Ok(())
     }
@@ -153,9 +160,11 @@ impl WorkingCopy {
             };
             let (sessions, link, name) = (self.sessions.clone(), link.clone(), self.name.clone());
             let save = async move {
-                let _lock = sessions.save_locks.exclusive(session.id.clone()).await;
-                let objects = sessions.objects(&session);
-                let saved = Box::pin(objects.save_conversation(&link, &session.id, turn, &name)).await;
+                let save = async {
+                    let _lock = sessions.lock_saves(&session.id).await?;
+                    sessions.objects(&session).save_conversation(&link, &session.id, turn, &name).await
+                };
+                let saved = Box::pin(save).await;
                 if let Err(failure) = saved.or_else(|failure| if link.is_closed() { Ok(()) } else { Err(failure) }) {
                     tracing::warn!("cannot save the agent's record of the conversation: {failure}");
                 }
@@ -169,12 +178,15 @@ impl WorkingCopy {
     /// Saves the files, stops the sandbox and erases the directory. A directory that could not be saved stays.
     pub async fn close(self, sandbox: Option<Arc<dyn Sandbox>>, link: Option<RunnerClient>) {
         let (backend, id) = (&self.sessions.services.backend, &self.spec.session);
+        // A save takes long, and a replica that was out of touch meanwhile may have lost the session to another.
+        let cluster = self.sessions.cluster();
         let needs_saving = matches!(self.state, State::InUse) && !self.progress.borrow().is_unwanted;
         let mut saved = None;
         if let Some(sandbox) = sandbox {
             if needs_saving {
                 saved = self.save_patiently(&*sandbox, link).await;
             }
+            cluster.in_touch().await;
             if let Err(error) = sandbox.stop().await {
                 return tracing::error!("cannot stop the sandbox: {error:#}");
             }
@@ -182,6 +194,7 @@ impl WorkingCopy {
         // The directory has outlived its sandbox.
         if needs_saving && saved.is_none() && (backend.can_clone() || !self.spec.is_ephemeral) {
             let this = &self;
+            cluster.in_touch().await;
             saved = Some(run_helper(&**backend, &self.helper(), |link| async move { this.save(&link).await }).await);
         }
         let may_erase = match saved {
@@ -192,6 +205,7 @@ impl WorkingCopy {
             }
             None => matches!(self.state, State::Unfilled(_)),
         };
+        cluster.in_touch().await;
         if may_erase && let Err(error) = backend.erase(id).await {
             tracing::warn!("cannot erase the files of a stopped sandbox: {error:#}");
         }
@@ -239,7 +253,7 @@ impl WorkingCopy {
 
     async fn save(&self, link: &RunnerClient) -> Result<(), Failure> {
         let save = Save { id: &self.spec.session, with_workspace: self.has_own_workspace(), working_copy: None };
-        let _lock = self.sessions.save_locks.exclusive(self.spec.session.clone()).await;
+        let _lock = self.sessions.lock_saves(&self.spec.session).await?;
         let session = self.session();
         // If this is the first save and it fails, the row still says where the files are.
         self.sessions.store().begin_saved_files(&session.id, &session.key_id, Some(&self.name)).await?;

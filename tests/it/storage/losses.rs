@@ -74,6 +74,14 @@ async fn a_directory_that_outlives_its_sandbox_is_saved_unless_the_session_has_m
     gateway.act("s", "stop").await;
     std::fs::rename(&aside, &directory).unwrap();
     assert_eq!(turn(&gateway, "xargs < f").await, "1 2 3 4");
+
+    // A power cut soon after a wake leaves files that have not reached the disk.
+    crash(&mut gateway, &id).await;
+    std::fs::write(directory.join("workspace/f"), "").unwrap();
+    assert!(directory.join("unsynced").exists());
+    std::fs::write(directory.join("unsynced"), "the id of an earlier boot").unwrap();
+    gateway.restart().await;
+    assert_eq!(turn(&gateway, "xargs < f").await, "1 2 3 4");
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! `storage` in a bucket, on a real S3 server.
 
 mod losses;
+mod replicas;
 mod sessions;
 mod start;
 

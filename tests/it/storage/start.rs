@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{setup, turn};
 use crate::support::postgres::Database;
-use crate::support::{BUCKET_SECRET, Bucket, Gateway, NOTHING_WARM, Setup};
+use crate::support::{BUCKET_KEY_ID, BUCKET_SECRET, Bucket, Gateway, NOTHING_WARM, Setup};
 
 async fn refusal(setup: Setup) -> String {
     setup.try_start().await.err().expect("the gateway has started")
@@ -16,7 +16,7 @@ async fn a_wrong_bucket_or_key_is_named_at_the_start() {
     for (right, wrong, cause) in [
         (bucket.name.as_str(), "no-such-bucket", "the bucket does not exist"),
         (BUCKET_SECRET, "a-wrong-secret", "the server refuses the key"),
-        ("moorage-test-key", "a-wrong-id", "the server refuses the key"),
+        (BUCKET_KEY_ID, "a-wrong-id", "the server refuses the key"),
     ] {
         let log = refusal(Setup::new().config(&bucket.config().replace(right, wrong))).await;
         assert!(log.contains("cannot use the storage s3://") && log.contains(cause), "{log}");
@@ -28,7 +28,7 @@ async fn a_wrong_bucket_or_key_is_named_at_the_start() {
 async fn the_usual_variables_name_the_server_and_the_key() {
     let bucket = Bucket::new().await;
     let setup = Setup::new().config(&format!("storage = 's3://{}/gateway/'{NOTHING_WARM}", bucket.name));
-    let setup = setup.env("AWS_ENDPOINT_URL", bucket.endpoint()).env("AWS_ACCESS_KEY_ID", "moorage-test-key");
+    let setup = setup.env("AWS_ENDPOINT_URL", bucket.endpoint()).env("AWS_ACCESS_KEY_ID", BUCKET_KEY_ID);
     let _gateway = setup.env("AWS_SECRET_ACCESS_KEY", BUCKET_SECRET).start().await;
     let mut keys = bucket.keys().await;
     keys.sort();

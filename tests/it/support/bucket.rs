@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{PATIENCE, cache};
 
-const KEY_ID: &str = "moorage-test-key";
+pub const BUCKET_KEY_ID: &str = "moorage-test-key";
 pub const BUCKET_SECRET: &str = "moorage-test-secret-0123456789";
 
 /// It waits for the end of its input, which comes when the tests end, even if they are killed.
@@ -37,7 +37,7 @@ impl Server {
         let weed = cache().join("s3/bin/weed");
         assert!(weed.exists(), "SeaweedFS is not at {}; `tests/s3/setup` installs it", weed.display());
         let directory = tempfile::Builder::new().prefix("moorage-s3-").tempdir().unwrap().keep();
-        let key = json!({"accessKey": KEY_ID, "secretKey": BUCKET_SECRET});
+        let key = json!({"accessKey": BUCKET_KEY_ID, "secretKey": BUCKET_SECRET});
         let identity = json!({"name": "tests", "credentials": [key], "actions": ["Admin", "Read", "Write", "List"]});
         std::fs::write(directory.join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
 
@@ -76,7 +76,7 @@ impl Server {
             "-X",
             method,
         ]);
-        curl.args(["--user", &format!("{KEY_ID}:{BUCKET_SECRET}"), &format!("{}/{path}", self.endpoint)]);
+        curl.args(["--user", &format!("{BUCKET_KEY_ID}:{BUCKET_SECRET}"), &format!("{}/{path}", self.endpoint)]);
         let output = curl.output().expect("the tests need curl");
         output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
     }
@@ -120,7 +120,7 @@ impl Bucket {
     pub fn config_at(&self, endpoint: &str) -> String {
         format!(
             "storage = 's3://{}/gateway'\ns3.endpoint = '{endpoint}'\n\
-             s3.access_key_id = '{KEY_ID}'\ns3.secret_access_key = '{BUCKET_SECRET}'\n",
+             s3.access_key_id = '{BUCKET_KEY_ID}'\ns3.secret_access_key = '{BUCKET_SECRET}'\n",
             self.name
         )
     }

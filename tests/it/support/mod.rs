@@ -29,7 +29,7 @@ mod webhook_receiver;
 
 use std::time::Duration;
 
-pub use bucket::{BUCKET_SECRET, Bucket};
+pub use bucket::{BUCKET_KEY_ID, BUCKET_SECRET, Bucket};
 #[cfg(feature = "otel")]
 pub use collector::Collector;
 pub use conversation::Conversation;

@@ -4,6 +4,7 @@
 mod agents;
 mod failures;
 mod helm;
+mod replicas;
 mod sessions;
 mod start;
 
