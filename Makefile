@@ -39,7 +39,7 @@ test-model:
 
 bench:
 	scripts/last-release
-	scripts/prepared cargo bench --locked --profile dist --all-features $(ARGS)
+	scripts/prepared cargo bench --locked --profile dist --all-features --bench gateway $(ARGS)
 
 faults:
 	MOORAGE_FAULT_TURNS=200 MOORAGE_REPLICA_FAULT_TURNS=2000 \

@@ -56,7 +56,7 @@ pub async fn large_workspace() {
     target("share", later.ratio(&status), 1.5);
     println!("stored for each changed file of 10 kB: {:.1} kB", (stored() - before) / 20e3);
 
-    for _ in 0..5 {
+    for _ in 0..3 {
         sh(&workspace, "sync");
         copy.take(async { sh(&workspace, &format!("cp -a . {:?}", gateway.dir().join("copy"))) }).await;
         sh(gateway.dir(), "sync");

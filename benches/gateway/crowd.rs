@@ -3,18 +3,21 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::figures::{cpu, memory, rest, target, target_at_least};
+use crate::figures::{RUNNER, cpu, has_argument, memory, rest, target, target_at_least};
+use crate::processes;
 use crate::support::{Conversation, Gateway, MOORAGE, NOTHING_WARM, Setup, cache};
 
 const SESSIONS: usize = 200;
 const TURNS: usize = 10;
+const ROLES: [&str; 4] = ["gateway", "runner", "shell", "client"];
 
 /// The sums of one build's runs.
 #[derive(Default)]
 struct Totals {
     turns: u32,
     time: Duration,
-    gateway_cpu: Duration,
+    /// The CPU time of each of the [`ROLES`].
+    cpu: [Duration; 4],
 }
 
 impl Totals {
@@ -23,10 +26,9 @@ impl Totals {
     }
 
     fn show(&self, what: &str) {
-        let (rate, cpu) = (self.rate(), self.gateway_cpu / self.turns);
-        println!(
-            "{SESSIONS} sessions at once, {what}: {rate:.0} turns a second, each with {cpu:.2?} of the gateway's CPU"
-        );
+        println!("{SESSIONS} sessions at once, {what}: {:.0} turns a second", self.rate());
+        let each = ROLES.iter().zip(self.cpu).map(|(role, time)| format!("{role} {:.2?}", time / self.turns));
+        println!("    CPU for each turn: {}", Vec::from_iter(each).join(", "));
     }
 }
 
@@ -35,8 +37,8 @@ pub async fn against_last_release() {
     let (this_build, release) = (Path::new(MOORAGE), cache().join("last-release/moorage"));
     let (mut own, mut released) = (Totals::default(), Totals::default());
     run(this_build, &mut own, true).await;
+    own.show("this build's first run");
     if !release.exists() {
-        own.show("this build");
         return println!("  skipped: the comparison with the last release, which `scripts/last-release` has not built");
     }
     run(&release, &mut released, false).await;
@@ -66,10 +68,16 @@ async fn run(binary: &Path, totals: &mut Totals, shows_memory: bool) {
         target("KB for each live session", each, 100.0);
     }
 
-    let (started, cpu_before) = (Instant::now(), cpu(gateway.pid()));
+    let (runners, shells) =
+        processes::inside(gateway.data_dir(), "").into_iter().partition(|&pid| has_argument(pid, RUNNER));
+    let roles: [Vec<i32>; 4] = [vec![gateway.pid() as i32], runners, shells, vec![std::process::id() as i32]];
+    let used = || roles.each_ref().map(|pids| pids.iter().map(cpu).sum::<Duration>());
+    let (cpu_before, started) = (used(), Instant::now());
     futures::future::join_all(chats.iter_mut().enumerate().map(|(number, chat)| talk(chat, number))).await;
     totals.time += started.elapsed();
-    totals.gateway_cpu += cpu(gateway.pid()).saturating_sub(cpu_before);
+    for ((total, before), after) in totals.cpu.iter_mut().zip(cpu_before).zip(used()) {
+        *total += after.saturating_sub(before);
+    }
     totals.turns += (SESSIONS * TURNS) as u32;
 }
 

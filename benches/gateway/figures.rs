@@ -3,6 +3,9 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+/// What the command lines of a runner and of its init have.
+pub const RUNNER: &str = "\0runner\0init\0";
+
 /// Times, in milliseconds.
 #[derive(Default)]
 pub struct Times(Vec<f64>);
@@ -77,13 +80,18 @@ pub fn reset_peak(pid: u32) {
     std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
 }
 
-/// The time that all of a process's threads have spent on a core.
+/// The time that a process's present threads have spent on a core.
 pub fn cpu(pid: impl fmt::Display) -> Duration {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let nanoseconds = threads.filter_map(|thread| {
         std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
     });
     Duration::from_nanos(nanoseconds.sum())
+}
+
+/// Whether a process's command line has this part, in which a NUL separates arguments.
+pub fn has_argument(pid: i32, part: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains(part))
 }
 
 /// The time that the machine's cores have spent in programs and the kernel.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::agent::turn;
 use crate::figures::{Times, cpu, memory, rest, target};
 use crate::processes;
 use crate::support::{Gateway, eventually};
@@ -19,7 +20,7 @@ pub async fn frozen() {
             wait_until_frozen(&frozen, &ids[1]).await;
             for (chat, times) in chats.iter_mut().zip(&mut times) {
                 rest(100).await;
-                times.take(chat.say("true")).await;
+                turn(chat, times, "true").await;
             }
         }
         times[0].show(&format!("a turn of an idle `{profile}`"));

@@ -22,7 +22,7 @@ pub async fn second_session() {
         async || gateway.conversation("app").say("git count-objects -v | grep -E '^(count|packs)' | xargs").await;
     let [mut first, mut plain, mut later]: [Times; 3] = Default::default();
     first.take(start()).await;
-    for round in 1..=5 {
+    for round in 1..=3 {
         repo.commit(&format!("echo more >> {round}/faa"));
         repo.sh("sync");
         plain

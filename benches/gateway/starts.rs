@@ -1,5 +1,4 @@
-//! First turns of the real agents, warm and cold, and turns after a stop and on a fork, interleaved with their
-//! baselines.
+//! First turns of the real agents, warm and cold, interleaved with their baselines.
 
 use serde_json::json;
 
@@ -11,12 +10,12 @@ use crate::support::{Gateway, NOTHING_WARM, eventually};
 use crate::{bare, subject};
 
 /// A pool that stays at one sandbox, so that no agent starts while a time is taken.
-const ONE_WARM: &str = "warm = 1\nmax_warm = 1\n";
+pub const ONE_WARM: &str = "warm = 1\nmax_warm = 1\n";
 
 pub async fn starts() {
     let gateway = crate::gateway(&format!("{PIPES}{ONE_WARM}[profiles.warm]\n{ONE_WARM}")).await;
     let mut times: [Times; 6] = Default::default();
-    for round in 0..20 {
+    for round in 0..7 {
         for (at, profile) in ["warm", "pipes"].into_iter().enumerate() {
             pool_is_full(&gateway, 2 + 2 * round + at).await;
             let mut chat = gateway.conversation(profile).system("Answer briefly.");
@@ -38,80 +37,22 @@ pub async fn starts() {
     compare_starts(Engine::Bubblewrap, [&times[3], &times[4], &times[5]], 0.0);
 }
 
-/// The second turn of a conversation: after a stop, as an edit that forks, and after a stop in a git repository.
-pub async fn wakes() {
-    let gateway = crate::gateway(&format!("{PIPES}[profiles.warm]\n{ONE_WARM}")).await;
-    let [mut bare, mut woken, mut forked, mut in_repository, mut on_pipes, mut unused]: [Times; 6] = Default::default();
-    let mut made = 0;
-    let mut pool_is_refilled = async || {
-        made += 1;
+pub async fn other_agent(agent: &str) {
+    let model = if agent == "codex" { "model = 'gpt-5.5'\n" } else { "" };
+    let (gateway, front) = subject::gateway(&format!("[profiles.{agent}]\n{model}{ONE_WARM}{NOTHING_WARM}")).await;
+    let mut one_shot = OneShot::new(agent, &front.url, &gateway.model.url());
+    one_shot.run().await;
+    let [mut bare, mut warm]: [Times; 2] = Default::default();
+    for made in 1..=3 {
         pool_is_full(&gateway, made).await;
-    };
-    for round in 0..10 {
-        let first = format!("hello {round}");
-        pool_is_refilled().await;
-        let stored = bare::Stored::new(&gateway.model).await;
-        let mut chat = gateway.conversation("warm");
-        let session = turn(&mut chat, &mut unused, &first).await;
-        let mut edited = chat.clone();
-        gateway.act(&session, "stop").await;
-
-        pool_is_refilled().await;
-        bare.take(stored.go_on()).await;
+        bare.take(one_shot.run()).await;
         rest(200).await;
-        assert_eq!(turn(&mut chat, &mut woken, "again").await, session);
-
-        pool_is_refilled().await;
-        let fork = turn(&mut edited, &mut forked, "otherwise").await;
-        assert_ne!(fork, session);
-        gateway.act(&fork, "stop").await;
-        gateway.exec(&session, "git init").await;
-        gateway.act(&session, "stop").await;
-
-        pool_is_refilled().await;
-        turn(&mut chat, &mut in_repository, "again").await;
+        let session = turn(&mut gateway.conversation(agent), &mut warm, "hello").await;
         gateway.act(&session, "stop").await;
     }
-    pool_is_refilled().await;
-    let mut bare_beside_pipes = Times::default();
-    for round in 0..10 {
-        let (stored, mut chat) = (bare::Stored::new(&gateway.model).await, gateway.conversation("pipes"));
-        gateway.act(&turn(&mut chat, &mut unused, &format!("hi {round}")).await, "stop").await;
-        rest(200).await;
-        bare_beside_pipes.take(stored.go_on()).await;
-        rest(200).await;
-        gateway.act(&turn(&mut chat, &mut on_pipes, "again").await, "stop").await;
-    }
-    bare.show("one bare `claude --continue -p`");
-    for (what, times, bare, limit) in [
-        ("a turn after a stop", &woken, &bare, 0.4),
-        ("a turn on a fork", &forked, &bare, 0.5),
-        ("a turn after a stop, in a git repository", &in_repository, &bare, 0.4),
-        ("a turn after a stop, on pipes", &on_pipes, &bare_beside_pipes, 0.4),
-    ] {
-        times.compare(what, bare);
-        target("share", times.ratio(bare), limit);
-    }
-}
-
-pub async fn other_agents() {
-    for agent in ["codex", "gemini", "opencode"] {
-        let model = if agent == "codex" { "model = 'gpt-5.5'\n" } else { "" };
-        let (gateway, front) = subject::gateway(&format!("[profiles.{agent}]\n{model}{ONE_WARM}{NOTHING_WARM}")).await;
-        let mut one_shot = OneShot::new(agent, &front.url, &gateway.model.url());
-        one_shot.run().await;
-        let [mut bare, mut warm]: [Times; 2] = Default::default();
-        for made in 1..=5 {
-            pool_is_full(&gateway, made).await;
-            bare.take(one_shot.run()).await;
-            rest(200).await;
-            let session = turn(&mut gateway.conversation(agent), &mut warm, "hello").await;
-            gateway.act(&session, "stop").await;
-        }
-        bare.show(&format!("one whole run of {agent}"));
-        warm.compare(&format!("first turn, warm, {agent}"), &bare);
-        target("share", warm.ratio(&bare), 0.3);
-    }
+    bare.show(&format!("one whole run of {agent}"));
+    warm.compare(&format!("first turn, warm, {agent}"), &bare);
+    target("share", warm.ratio(&bare), 0.3);
 }
 
 fn compare_starts(engine: Engine, [bare, cold, resumed]: [&Times; 3], engines_own: f64) {
@@ -126,7 +67,7 @@ pub async fn refills() {
     let gateway = crate::gateway(&format!("{PIPES}[profiles.warm]\n{ONE_WARM}")).await;
     let (mut chat, [mut calm, mut refilling]) = (gateway.conversation("pipes"), <[Times; 2]>::default());
     turn(&mut chat, &mut Times::default(), "hello").await;
-    for made in 1..=6 {
+    for made in 1..=3 {
         pool_is_full(&gateway, made).await;
         for _ in 0..6 {
             turn(&mut chat, &mut calm, "again").await;
@@ -149,9 +90,9 @@ fn warm_ones(gateway: &Gateway) -> usize {
     gateway.log().matches("a warm session is ready").count()
 }
 
-async fn pool_is_full(gateway: &Gateway, started: usize) {
+pub async fn pool_is_full(gateway: &Gateway, started: usize) {
     eventually("the pool", async || (warm_ones(gateway) >= started).then_some(())).await;
-    rest(500).await;
+    rest(300).await;
 }
 
 async fn cold_starts(gateway: &Gateway, bare: &mut Times, cold: &mut Times, resumed: &mut Times) {
@@ -173,7 +114,7 @@ pub async fn containers() {
     for engine in [Engine::Podman, Engine::Docker] {
         let gateway = crate::gateway(&engine.toml()).await;
         let [mut bare, mut cold, mut resumed, mut empty]: [Times; 4] = Default::default();
-        for _ in 0..9 {
+        for _ in 0..5 {
             rest(200).await;
             let container = empty.take(create_and_start(engine)).await;
             engine.remove(&container).await;

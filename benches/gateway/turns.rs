@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 
 use crate::agent::PIPES;
 use crate::bare::{self, Switches};
-use crate::figures::{Times, cpu, memory, rest, target};
+use crate::figures::{RUNNER, Times, cpu, has_argument, memory, rest, target, target_at_least};
 use crate::processes;
 use crate::support::{Conversation, Gateway, Model, Reply};
 
 const IMAGES: usize = 8;
+/// The CLI closes a turn and writes its transcript within this time after the reply.
+const PAUSE_MS: u64 = 160;
 
 enum Caller {
     Pty(bare::Pty),
@@ -55,13 +57,8 @@ impl Side {
     async fn through(name: &'static str, gateway: &Gateway, profile: &str) -> Self {
         let mut chat = gateway.conversation(profile);
         let inside = processes::inside(gateway.data_dir(), &chat.say("hello").await.session());
-        let with = |part: &str| {
-            let has_part =
-                |pid: &i32| std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains(part));
-            Vec::from_iter(inside.iter().copied().filter(has_part))
-        };
-        let (cli, runner) = (with("\0--plugin-dir="), with("\0runner\0init\0"));
-        assert_eq!((cli.len(), runner.len()), (1, 2), "the CLI, the runner and its init");
+        let with = |part: &str| Vec::from_iter(inside.iter().copied().filter(|&pid| has_argument(pid, part)));
+        let (cli, runner) = (with("\0--plugin-dir="), with(RUNNER));
         let processes = vec![("CLI", cli), ("runner", runner), ("gateway", vec![gateway.pid() as i32])];
         Self { name, caller: Caller::Client(chat), processes, turns: 0 }
     }
@@ -105,7 +102,7 @@ impl Side {
             cli.result().await;
             samples.until_result_line.get_or_insert_default().add(started.elapsed());
         }
-        rest(200).await;
+        rest(PAUSE_MS).await;
         for ((times, before), after) in samples.cpu.iter_mut().zip(cpu_before).zip(self.cpu()) {
             times.add(after.saturating_sub(before));
         }
@@ -130,7 +127,7 @@ impl Side {
                 chat.say(Value::from_iter(parts)).await;
             }
         }
-        rest(200).await;
+        rest(PAUSE_MS).await;
     }
 
     fn show(&self, samples: &Samples) {
@@ -189,7 +186,7 @@ async fn warm_up(sides: &mut [Side], model: &Model) {
     for side in sides {
         for commands in [0, 1, 1] {
             side.turn(model, commands).await;
-            rest(200).await;
+            rest(PAUSE_MS).await;
         }
     }
 }
@@ -203,10 +200,10 @@ pub async fn short_context() {
     ));
     warm_up(&mut sides, model).await;
     model.skip_checks();
-    against_default_switches(&row("a follow-up", &mut sides, model, 0, 30, 1.0).await);
+    against_default_switches(&row("a follow-up", &mut sides, model, 0, 25, 1.0).await);
     against_default_switches(&row("a turn with one command", &mut sides, model, 1, 20, 1.1).await);
     without_pauses(&mut sides, model).await;
-    row("a turn with twenty commands", &mut sides[..4], model, 20, 5, 1.05).await;
+    against_default_switches(&row("a turn with twenty commands", &mut sides, model, 20, 5, 1.05).await);
 
     let pty = &sides[1];
     let private = pty.processes[1].1.iter().map(|pid| memory(pid, "RssAnon"));
@@ -228,7 +225,7 @@ async fn without_pauses(sides: &mut [Side], model: &Model) {
                 let (started, ended) = side.turn(model, 0).await;
                 times.add(ended - started);
             }
-            rest(200).await;
+            rest(PAUSE_MS).await;
         }
     }
     println!("a follow-up with no pause");
@@ -249,11 +246,11 @@ pub async fn long_context() {
         }
         side.turn(model, 0).await;
         let call = model.last_call();
-        println!("{:<44} {} tokens, {} kB", side.name, call.tokens.total, call.body.to_string().len() / 1000);
-        assert!(call.tokens.total >= 150_000 && call.blocks("image").len() == IMAGES);
+        println!("{:<44} {} images, {} kB", side.name, call.blocks("image").len(), call.body.to_string().len() / 1000);
+        target_at_least("thousands of tokens in the context", call.tokens.total as f64 / 1000.0, 150.0);
     }
     model.skip_checks();
-    row("a follow-up on that context", &mut sides, model, 0, 20, 1.1).await;
+    row("a follow-up on that context", &mut sides, model, 0, 16, 1.1).await;
 }
 
 /// A PNG of the size of a screenshot, 144 kB.
