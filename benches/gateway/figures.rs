@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 /// What the command lines of a runner and of its init have.
-pub const RUNNER: &str = "\0runner\0init\0";
+pub const RUNNER: &str = "\0runner\0";
 
 /// Times, in milliseconds.
 #[derive(Default)]

@@ -50,6 +50,11 @@ pub fn first_id(files: &Files, session: &SessionId) -> SessionId {
     written.and_then(|id| SessionId::parse(&id)).unwrap_or_else(|| session.clone())
 }
 
+/// Whether the sandbox that was started with this id is another session's now.
+pub fn was_handed_over(files: &Files, id: &SessionId) -> io::Result<bool> {
+    Ok(files.sessions_with_sandbox_dirs()?.iter().any(|session| session != id && first_id(files, session) == *id))
+}
+
 /// Takes back a handover that was cut short, if the session's directory shows one.
 pub fn undo(session: &Path) -> io::Result<()> {
     for name in TREES {

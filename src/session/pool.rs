@@ -256,6 +256,9 @@ async fn connect(sandbox: &mut LiveSandbox) -> Result<RunnerClient, String> {
 impl WarmSandbox {
     /// Gives it to a session that has its own id and files. If that fails, it is gone and the session has no sandbox.
     pub async fn hand_over(mut self, session: &SessionId) -> Option<Arc<dyn Sandbox>> {
+        // Without its supervisor it would pass for an orphan, whose directories a sweep deletes.
+        let _in_use = self.services.sandbox_locks.shared(self.id.clone()).await;
+        let _lease = self.services.cluster.lease(&self.id).await.ok()?;
         let sandbox = self.sandbox.take()?.detach()?;
         let handed_over = self.services.backend.hand_over(&self.id, session).await;
         if let Err(error) = &handed_over {

@@ -66,7 +66,8 @@ enum SandboxEvent {
 }
 
 impl LiveSandbox {
-    /// Starts a sandbox, or takes over the `adopted` one, or else the `warm` one if it can. A warm sandbox has no `owner` yet.
+    /// Starts a sandbox, or takes over the `adopted` one, or else the `warm` one if it can. A sandbox for the pool has
+    /// no `owner` yet.
     pub fn spawn(
         sessions: &Sessions,
         config: Arc<Config>,

@@ -262,6 +262,7 @@ impl Backend for Containers {
             (_, Some(dir)) if bubblewrap::made(&dir) => return bubblewrap::adopt(dir).await.map(Some),
             (Some(container), Some(dir)) => return Handle::adopt(container, dir).map(Some),
             (None, Some(dir)) => remove_leftovers(dir).await?,
+            (Some(_), None) if handover::was_handed_over(&self.files, session)? => {}
             // It has lost the directory of its socket, so no gateway can reach it.
             (Some(container), None) => container.remove().await?,
             (None, None) => {}
