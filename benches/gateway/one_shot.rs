@@ -35,7 +35,8 @@ impl OneShot {
                 let settings = format!(
                     "model_provider = 'own'\napproval_policy = 'never'\nsandbox_mode = 'danger-full-access'\n\
                      check_for_update_on_startup = false\nanalytics.enabled = false\nskills.bundled.enabled = false\n\
-                     features = {{apps = false, plugins = false, shell_snapshot = false, memories = false, \
+                     web_search = 'disabled'\n\
+                     features = {{apps = false, plugins = false, shell_snapshot = false, memories = false, multi_agent = false, \
                      model_catalog_lookup = false, enable_request_compression = false}}\n\
                      model_providers.own = {{name = 'own', base_url = '{front}/v1', env_key = 'KEY'}}\n"
                 );

@@ -22,7 +22,9 @@ fn stopped(id: &str) -> Vec<String> {
 /// A shell has a variable, a job that runs and one that it has suspended. It must notice nothing.
 pub async fn a_shell_goes_on(client: &Client) -> String {
     let mut chat = client.conversation("shell");
-    let id = chat.say("N=7; sleep 600 & tail -f /dev/null & kill -STOP $!; wait $!").await.session();
+    let jobs =
+        "N=7; sleep 600 & tail -f /dev/null & until grep -q tail /proc/$!/comm; do :; done; kill -STOP $!; wait $!";
+    let id = chat.say(jobs).await.session();
     wait_until_frozen(client, &id).await;
     assert_eq!(client.session(&id).await["state"], "idle");
     let names = stopped(&id);

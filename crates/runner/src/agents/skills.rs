@@ -4,7 +4,7 @@
 //! each skill, beside any skills that the session has of its own.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -44,6 +44,16 @@ pub fn link(agent: &Agent) -> io::Result<()> {
         set_links(&dir, &names).map_err(located)?;
     }
     Ok(())
+}
+
+/// The skills in the home's and the workspace's shared directories, whoever has put them there.
+pub fn present() -> Vec<PathBuf> {
+    let dirs =
+        [place::HOME, place::WORKSPACE].map(|root| [CLAUDE_DIR, STANDARD_DIR].map(|it| Path::new(root).join(it)));
+    let entries = dirs.as_flattened().iter().filter_map(|dir| fs::read_dir(dir).ok()).flatten().flatten();
+    let mut skills = Vec::from_iter(entries.map(|entry| entry.path()));
+    skills.sort();
+    skills
 }
 
 fn set_links(dir: &Path, names: &[&str]) -> io::Result<()> {

@@ -10,9 +10,9 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::AcpHost;
-use crate::agents::instruction_file;
 use crate::agents::piped::{self, DUMMY_KEY, Pipes};
 use crate::agents::rpc::{Host, Launch, Program, TranscriptCursor};
+use crate::agents::{instruction_file, skills};
 use crate::model::{AgentCall, CallKind};
 
 /// The longest possible JavaScript timer, about 24 days. The gateway enforces the real timeouts.
@@ -98,6 +98,10 @@ impl Program for OpenCode {
 
     fn remembers(&self, _: &TranscriptCursor, is_last: bool) -> bool {
         is_last && Path::new(place::HOME).join(".local/share/opencode/opencode.db").is_file()
+    }
+
+    fn skills_read_once(&self) -> Vec<PathBuf> {
+        skills::present()
     }
 
     /// A subagent's call has a different session id, and a call for a summary has no tools.

@@ -6,6 +6,8 @@
 mod blank;
 mod turn;
 
+use std::path::PathBuf;
+
 use async_trait::async_trait;
 use axum::Router;
 use axum::http::{Method, StatusCode};
@@ -46,6 +48,11 @@ pub trait Program: Sync {
     /// Whether the agent's files have what [`Host::open`] needs to continue from `cursor`. `is_last` says whether the
     /// cursor is at the end of the transcript.
     fn remembers(&self, cursor: &TranscriptCursor, is_last: bool) -> bool;
+
+    /// The skills that a process would find now, if it does not look for them again when it opens a conversation.
+    fn skills_read_once(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
 
     /// Classifies a model call. `session` is the agent's id for the current conversation.
     fn kind_of(&self, call: &AgentCall, session: &str) -> CallKind;
@@ -112,6 +119,8 @@ struct Process {
     run: Option<String>,
     /// The current conversation, if it has had no run yet.
     blank: Option<BlankConversation>,
+    /// What [`Program::skills_read_once`] gave at its start.
+    skills: Vec<PathBuf>,
     _port: Loopback,
 }
 
@@ -164,14 +173,19 @@ impl RpcDriver {
             Ok(failure) => failure,
             Err(error) => start_failure(&self.agent, error),
         })?;
+        let skills = self.program.skills_read_once();
         let (piped, pipes) = Piped::spawn(command, &self.agent, &self.context)?;
         let host = piped.prepare(self.program.connect(pipes, &launch)).await?;
-        Ok(Process { piped, host, calls, model: asked_model.map(str::to_owned), run: None, blank: None, _port: port })
+        let model = asked_model.map(str::to_owned);
+        Ok(Process { piped, host, calls, model, run: None, blank: None, skills, _port: port })
     }
 
     /// Returns a process that uses `model`, with its conversation at the position that the last `seek` chose.
     async fn ready(&mut self, model: Option<&str>) -> Result<(Process, TranscriptCursor), Failure> {
-        let fits = |process: &Process| process.model.as_deref() == model && !process.piped.terminal.has_exited();
+        let fits = |process: &Process| {
+            let lacks_skills = self.resume.is_none() && process.skills != self.program.skills_read_once();
+            process.model.as_deref() == model && !process.piped.terminal.has_exited() && !lacks_skills
+        };
         if !self.process.as_ref().is_some_and(fits) {
             self.stop().await;
         }
