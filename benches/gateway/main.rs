@@ -35,6 +35,7 @@ mod subject;
 #[allow(dead_code, unused_imports, clippy::duplicated_attributes)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod tokens;
 mod turns;
 mod wakes;
 
@@ -66,7 +67,9 @@ fn main() -> ExitCode {
     let parts = [
         ("turns", turns::short_context().boxed_local()),
         ("contexts", turns::long_context().boxed_local()),
-        ("tokens", agent::tokens().boxed_local()),
+        ("tokens", tokens::through_the_gateway().boxed_local()),
+        #[cfg(feature = "cluster")]
+        ("replicas", tokens::through_another_replica().boxed_local()),
         ("wakes", wakes::stopped_and_forked().boxed_local()),
         ("codex", starts::other_agent("codex").boxed_local()),
         ("gemini", starts::other_agent("gemini").boxed_local()),

@@ -91,6 +91,8 @@ impl Sessions {
     ) -> Result<Option<T>, Failure> {
         let mut tries = Tries::new();
         while let Owner::Other(owner) = self.services.cluster.owner(id).await? {
+            // A replica that has been expelled while a request waited must not act on it.
+            self.services.cluster.in_touch().await;
             let cause = match ask(owner.clone()).await {
                 Ok(Err(failure)) if matches!(failure.code, Code::ShuttingDown | Code::ReplicaUnavailable) => {
                     failure.into()

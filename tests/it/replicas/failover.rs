@@ -44,7 +44,7 @@ async fn a_former_owner_that_comes_back_writes_nothing_and_ends() {
     let mut replicas = Replicas::start(3).await;
     let mut turns = Vec::new();
     for owner in 0..2 {
-        let (mut chat, session) = shell(&replicas[owner], "WORD=kept").await;
+        let (mut chat, session) = shell(&replicas[owner], &format!("WORD=kept # {owner}")).await;
         let mut stream = chat.through(&replicas[2]).ask(format!("{HOLD}; echo $WORD")).stream().await;
         stream.until_text("waiting").await;
         turns.push((chat, session, stream));
