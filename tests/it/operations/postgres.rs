@@ -37,7 +37,7 @@ async fn a_gateway_outlasts_a_crash_of_its_database_and_the_commands_know_where_
     assert!(disk["gateway"]["database"].as_u64().unwrap() > 1 << 20, "{}", disk.json);
     let doctor = String::from_utf8(gateway.run(&["doctor"]).await.stdout).unwrap();
     assert!(doctor.contains("with TLS") && !doctor.contains(&database.server().password), "{doctor}");
-    assert_says(&gateway, &["backup", "backup.tar"], 2, "pg_dump").await;
+    assert_says(&gateway, &["backup", "backup.tar"], 1, "pg_dump").await;
     assert_says(&gateway, &["restore", "/dev/null"], 1, "moorage migrate").await;
 
     stop(&mut gateway).await;
@@ -78,7 +78,7 @@ async fn a_conversation_goes_on_after_a_migration_that_was_refused_killed_and_re
     other.new_key("other").await;
     drop(other);
     assert_says(&gateway, &["migrate"], 1, "it has other data").await;
-    assert_eq!(database.run("DELETE FROM keys RETURNING name"), "other");
+    assert_eq!(database.run("DELETE FROM keys RETURNING name; DELETE FROM data_directory"), "other");
 
     // It is killed when the rows are there and a sandbox is about to save the session's files.
     database.run(
