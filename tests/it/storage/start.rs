@@ -66,7 +66,7 @@ async fn replicas_that_first_start_together_have_the_same_keys() {
         let copies: Vec<_> = replicas.iter().map(|it| std::fs::read(it.data_dir().join(file)).unwrap()).collect();
         assert!(copies[0].len() >= 32 && copies.iter().all(|copy| *copy == copies[0]), "{file}");
     }
-    let agent = replicas[0].post("/v1/agents", json!({"model": "shell", "instructions": "Be brief."})).await.ok();
+    let agent = replicas[0].post("/v1/agents", json!({"model": "claude-code", "instructions": "Be brief."})).await.ok();
     let read = replicas[1].get(&format!("/v1/agents/{}", agent["id"].as_str().unwrap())).await.ok();
     assert_eq!(read["instructions"], "Be brief.");
 }
