@@ -10,6 +10,7 @@ mod authority;
 pub mod backup;
 pub mod blob;
 mod capacity;
+mod checkouts;
 pub mod checkpoint;
 pub mod cli;
 pub mod cluster;

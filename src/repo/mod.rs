@@ -5,9 +5,6 @@
 
 mod forge;
 mod git;
-mod local_uploads;
-mod uploads;
 
 pub use forge::{Forge, PullRequest, PullRequestText};
 pub use git::{Base, Git};
-pub use uploads::Uploads;

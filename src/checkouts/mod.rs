@@ -2,6 +2,8 @@
 //!
 //! With a bucket or a shared database they are blobs, since another replica may make the session.
 
+mod local;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use axum::body::Body;
 use futures::{StreamExt, TryStreamExt};
 use moorage_protocol::failure::{Code, Failure};
 
-use super::local_uploads::{LIFETIME, LocalUploads, MAX_PER_KEY, new_id, no_room, too_many, unknown};
+use self::local::{LIFETIME, LocalUploads, MAX_PER_KEY, new_id, no_room, too_many, unknown};
 use crate::blob::{self, Blobs};
 use crate::id::KeyId;
 use crate::store::{Store, from_blob, millis, now};
