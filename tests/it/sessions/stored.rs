@@ -1,8 +1,8 @@
 //! Data directories of earlier releases open whole.
 //!
-//! `MAKE_FIXTURE=tests/fixtures/data-N.tar.gz cargo test --test it stored` adds one from this build. With
-//! `MOORAGE_TEST_DATABASE=postgres` and the name `postgres-N.tar.gz`, it has a dump in place of the SQLite file. None is
-//! ever made again or removed.
+//! `MAKE_FIXTURE=N cargo test --all-features --test it stored -- --test-threads 1` adds format N from this build:
+//! `data-N.tar.gz` is a data directory, and `cluster-N.tar.gz` is the same data in PostgreSQL and a bucket. None is ever
+//! made again or removed.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -17,9 +17,9 @@ use super::{printed, shell};
 use crate::openai::files::upload;
 use crate::support::{Client, Gateway, Reply, Setup};
 
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 /// What the clients of the fixture's gateway knew.
 const CLIENTS: &str = "clients.json";
-const DUMP: &str = "database.sql";
 
 pub async fn integrity(data_dir: &Path) -> String {
     let mut connection = SqliteConnectOptions::new().filename(data_dir.join("moorage.db")).connect().await.unwrap();
@@ -77,7 +77,7 @@ async fn make_resources(gateway: &Gateway) -> Value {
     answers
 }
 
-async fn make(archive: &str) {
+async fn make(archive: &Path) {
     let mut gateway = Gateway::start().await;
     let key = gateway.new_key("team").await;
     let (shell, _) = shell(&key, "echo kept > f; echo é").await;
@@ -112,45 +112,38 @@ async fn make(archive: &str) {
     for session in std::fs::read_dir(gateway.data_dir().join("sessions")).unwrap() {
         let _ = std::fs::remove_dir_all(session.unwrap().path().join("home/.claude"));
     }
+    let parts = ["sessions", "values", "checkpoints", "files", "vault.key", "moorage.db", CLIENTS];
+    pack(gateway.data_dir(), &parts, archive);
+}
+
+fn pack(directory: &Path, parts: &[&str], archive: &Path) {
     let mut tar =
         tar::Builder::new(flate2::write::GzEncoder::new(File::create_new(archive).unwrap(), Compression::best()));
     tar.follow_symlinks(false);
     tar.mode(tar::HeaderMode::Deterministic);
-    for directory in ["sessions", "values", "checkpoints", "files"] {
-        tar.append_dir_all(directory, gateway.data_dir().join(directory)).unwrap();
-    }
-    let mut files = vec!["vault.key", CLIENTS];
-    if let Some(database) = gateway.database() {
-        // Only recent versions of psql know these commands.
-        let is_portable = |line: &&str| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict");
-        let dump = Vec::from_iter(database.dump().lines().filter(is_portable)).join("\n");
-        std::fs::write(gateway.data_dir().join(DUMP), dump).unwrap();
-        files.extend([DUMP, "database.id"]);
-    } else {
-        files.push("moorage.db");
-    }
-    for file in files {
-        tar.append_path_with_name(gateway.data_dir().join(file), file).unwrap();
+    for (part, path) in parts.iter().map(|part| (part, directory.join(part))) {
+        if path.is_dir() { tar.append_dir_all(part, path) } else { tar.append_path_with_name(path, part) }.unwrap();
     }
     tar.into_inner().unwrap().finish().unwrap();
 }
 
+/// The path of the fixture that `MAKE_FIXTURE` asks for.
+fn new_fixture(prefix: &str) -> Option<PathBuf> {
+    Some(Path::new(FIXTURES).join(format!("{prefix}{}.tar.gz", std::env::var("MAKE_FIXTURE").ok()?)))
+}
+
 fn fixtures(prefix: &str) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")).unwrap().flatten();
+    let entries = std::fs::read_dir(FIXTURES).unwrap().flatten();
     let chosen = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
     let archives: Vec<_> = chosen.map(|entry| entry.path()).collect();
     assert!(!archives.is_empty());
     archives
 }
 
-/// Fills the gateway's data directory, and its database if there is a dump. Returns what the clients knew.
-fn unpack(archive: &Path, setup: &Setup) -> Value {
-    let data = setup.dir().join("data");
-    tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive).unwrap())).unpack(&data).unwrap();
-    if let Ok(dump) = std::fs::read_to_string(data.join(DUMP)) {
-        setup.database().unwrap().run(&dump);
-    }
-    serde_json::from_slice(&std::fs::read(data.join(CLIENTS)).unwrap()).unwrap()
+/// Returns what the clients knew.
+fn unpack(archive: &Path, directory: &Path) -> Value {
+    tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive).unwrap())).unpack(directory).unwrap();
+    serde_json::from_slice(&std::fs::read(directory.join(CLIENTS)).unwrap()).unwrap()
 }
 
 async fn check(setup: Setup, clients: &Value) {
@@ -195,26 +188,71 @@ async fn check(setup: Setup, clients: &Value) {
 
 #[tokio::test]
 async fn each_fixture_opens_whole_and_its_conversations_go_on() {
-    if let Ok(archive) = std::env::var("MAKE_FIXTURE") {
+    if let Some(archive) = new_fixture("data-") {
         make(&archive).await;
     }
     for archive in fixtures("data-") {
         let setup = Setup::sqlite();
-        let clients = unpack(&archive, &setup);
+        let clients = unpack(&archive, &setup.dir().join("data"));
         check(setup, &clients).await;
     }
 }
 
 #[cfg(feature = "cluster")]
-#[tokio::test]
-async fn each_fixture_is_whole_after_a_migration_to_postgres_and_a_bucket() {
-    for archive in fixtures("data-") {
-        let setup = Setup::postgres().config(&crate::support::Bucket::new().await.config());
-        let clients = unpack(&archive, &setup);
+mod on_a_cluster {
+    use super::*;
+    use crate::support::Bucket;
+
+    const DUMP: &str = "database.sql";
+    const OBJECTS: &str = "objects";
+    /// Lists the objects, one to a line.
+    const KEYS: &str = "keys.txt";
+
+    /// Gives a gateway that has nothing of the data directory, its bucket, and what the clients knew.
+    async fn migrated(archive: &Path) -> (Setup, Bucket, Value) {
+        let bucket = Bucket::new().await;
+        let setup = Setup::postgres().config(&bucket.config());
+        let data = setup.dir().join("data");
+        let clients = unpack(archive, &data);
         let output = setup.command(&["migrate"]).output().await.unwrap();
         assert!(output.status.success(), "{output:?}");
-        let data = setup.dir().join("data");
         std::fs::rename(&data, data.with_extension("old")).unwrap();
-        check(setup, &clients).await;
+        (setup, bucket, clients)
+    }
+
+    async fn make_from(data: &Path, archive: &Path) {
+        let ((setup, bucket, clients), parts) = (migrated(data).await, tempfile::tempdir().unwrap());
+        let keys = bucket.keys().await;
+        keys.iter().for_each(|key| bucket.download(key, &parts.path().join(OBJECTS).join(key)));
+        // Only recent versions of psql know these commands.
+        let is_portable = |line: &&str| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict");
+        let dump = Vec::from_iter(setup.database().unwrap().dump().lines().filter(is_portable)).join("\n");
+        for (name, content) in [(DUMP, dump), (KEYS, keys.join("\n")), (CLIENTS, clients.to_string())] {
+            std::fs::write(parts.path().join(name), content).unwrap();
+        }
+        pack(parts.path(), &[DUMP, KEYS, OBJECTS, CLIENTS], archive);
+    }
+
+    #[tokio::test]
+    async fn each_data_directory_is_whole_after_a_migration() {
+        for archive in fixtures("data-") {
+            let (setup, _, clients) = migrated(&archive).await;
+            check(setup, &clients).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn each_database_and_bucket_opens_whole() {
+        if let Some((data, archive)) = new_fixture("data-").zip(new_fixture("cluster-")) {
+            make_from(&data, &archive).await;
+        }
+        for archive in fixtures("cluster-") {
+            let (bucket, parts) = (Bucket::new().await, tempfile::tempdir().unwrap());
+            let (setup, clients) = (Setup::postgres().config(&bucket.config()), unpack(&archive, parts.path()));
+            let read = |name| std::fs::read_to_string(parts.path().join(name)).unwrap();
+            setup.database().unwrap().run(&read(DUMP));
+            read(KEYS).lines().for_each(|key| bucket.upload(key, &parts.path().join(OBJECTS).join(key)));
+            check(setup, &clients).await;
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Buckets on a real S3 server. One SeaweedFS serves all tests of a process, and ends with it.
 
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -61,21 +61,10 @@ impl Server {
     }
 
     /// Gives the answer if it is a success.
-    fn request(&self, method: &str, path: &str) -> Option<String> {
+    fn request(&self, path: &str, options: &[&str]) -> Option<String> {
         let mut curl = Command::new("curl");
-        curl.args([
-            "-q",
-            "--silent",
-            "--fail",
-            "--max-time",
-            "60",
-            "--noproxy",
-            "*",
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-X",
-            method,
-        ]);
+        curl.args(["-q", "--silent", "--fail", "--max-time", "60", "--noproxy", "*"]);
+        curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3"]).args(options);
         curl.args(["--user", &format!("{BUCKET_KEY_ID}:{BUCKET_SECRET}"), &format!("{}/{path}", self.endpoint)]);
         let output = curl.output().expect("the tests need curl");
         output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
@@ -99,7 +88,7 @@ impl Bucket {
 
     pub(super) fn create() -> Self {
         let (name, began) = (format!("test-{}", uuid::Uuid::new_v4().simple()), Instant::now());
-        while SERVER.request("PUT", &name).is_none() {
+        while SERVER.request(&name, &["-XPUT"]).is_none() {
             let log = || std::fs::read_to_string(SERVER.directory.join("log")).unwrap_or_default();
             assert!(began.elapsed() < PATIENCE, "SeaweedFS does not answer:\n{}", log());
             std::thread::sleep(Duration::from_millis(200));
@@ -128,7 +117,7 @@ impl Bucket {
     /// The first 1,000 objects, each with its name below the prefix and its size.
     pub async fn objects(&self) -> Vec<(String, u64)> {
         let path = format!("{}?list-type=2", self.name);
-        let listing = tokio::task::spawn_blocking(move || SERVER.request("GET", &path)).await.unwrap().unwrap();
+        let listing = tokio::task::spawn_blocking(move || SERVER.request(&path, &[])).await.unwrap().unwrap();
         let field = |entry: &str, tag: &str| entry.split_once(tag).unwrap().1.split('<').next().unwrap().to_owned();
         let read = |entry| (field(entry, "<Key>gateway/"), field(entry, "<Size>").parse().unwrap());
         listing.split("<Contents>").skip(1).map(read).filter(|(key, _)| !key.ends_with('/')).collect()
@@ -136,5 +125,16 @@ impl Bucket {
 
     pub async fn keys(&self) -> Vec<String> {
         self.objects().await.into_iter().map(|(key, _)| key).collect()
+    }
+
+    pub fn download(&self, key: &str, file: &Path) {
+        let options = ["--create-dirs", "--output", file.to_str().unwrap()];
+        SERVER.request(&format!("{}/gateway/{key}", self.name), &options).unwrap();
+    }
+
+    pub fn upload(&self, key: &str, file: &Path) {
+        let content = format!("@{}", file.display());
+        let options = ["-XPUT", "-H", "content-type: application/octet-stream", "--data-binary", &content];
+        SERVER.request(&format!("{}/gateway/{key}", self.name), &options).unwrap();
     }
 }
