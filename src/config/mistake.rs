@@ -176,7 +176,9 @@ fn unknown(mut path: Vec<String>, choices: &[&str]) -> (Vec<String>, String) {
         return (path, format!("{start}; did you mean `{close}`?"));
     }
     let is_in_a_value = Setting::at(&path).is_some_and(|setting| !setting.is_table);
-    if let Some(elsewhere) = SETTINGS.iter().rfind(|setting| setting.name() == name).filter(|_| !is_in_a_value) {
+    // The usual slip is to add a setting of the top level at the end of the file.
+    let elsewhere = SETTINGS.iter().filter(|it| it.name() == name).max_by_key(|it| it.path == name && !it.is_table);
+    if let Some(elsewhere) = elsewhere.filter(|_| !is_in_a_value) {
         let own: Vec<_> = elsewhere.parts().map(|part| part.replace('*', "NAME")).collect();
         let place = match own.split_last() {
             _ if elsewhere.is_table => format!("in a table of its own, [{}]", dotted(&own)),

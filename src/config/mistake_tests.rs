@@ -12,6 +12,7 @@ const KEY: &str = "sk-0123456789abcdefghijklmnopqrstuvwxyz";
 const BASE: &str = "images = { rust.name = 'rust', built.context = '.' }\n\
                     secrets.GITHUB_TOKEN = { value = '12345678', hosts = ['a.test'] }\n\
                     providers.own = { protocol = 'openai', base_url = 'http://a.test' }\n\
+                    replica.listen = '0.0.0.0:8421'\n\
                     remotes.own.url = 'https://a.test'\n\
                     agents.own = { protocol = 'acp', command = ['x'] }";
 

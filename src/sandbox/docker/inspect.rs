@@ -20,6 +20,7 @@ const MAX_ANSWER_BYTES: usize = 256 << 20;
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Listed {
+    pub id: String,
     pub labels: Option<HashMap<String, String>>,
 }
 

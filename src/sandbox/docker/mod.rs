@@ -163,17 +163,23 @@ impl Containers {
         Ok(Arc::new(Handle::new(container, dir, listener)))
     }
 
-    async fn find(&self, session: &SessionId) -> anyhow::Result<Option<Container>> {
-        let inspected = self.engine.inspect(&self.name(session)).await.context("the engine does not answer")?;
-        let ours = inspected.and_then(|container| {
-            (container.config.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id)
-        });
-        Ok(ours.map(|id| self.container(id)))
+    /// This gateway's containers among those that have a label, each with the session that it was made for.
+    async fn labelled(&self, filter: &str) -> anyhow::Result<impl Iterator<Item = (SessionId, Container)>> {
+        // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
+        let listed = self.engine.list(filter).await.context("cannot list the containers")?;
+        Ok(listed.into_iter().filter_map(|container| {
+            let labels = container.labels.filter(|labels| labels.get(GATEWAY_LABEL) == Some(&self.gateway))?;
+            Some((SessionId::parse(labels.get(SESSION_LABEL)?)?, self.container(container.id)))
+        }))
     }
 
     /// Stops and removes whatever sandbox a session has, of either back end.
     async fn clear(&self, session: &SessionId) -> anyhow::Result<()> {
-        match (self.find(session).await?, self.files.sandbox_dir(session)) {
+        let inspected = self.engine.inspect(&self.name(session)).await.context("the engine does not answer")?;
+        let ours = inspected.and_then(|container| {
+            (container.config.labels?.get(GATEWAY_LABEL) == Some(&self.gateway)).then_some(container.id)
+        });
+        match (ours.map(|id| self.container(id)), self.files.sandbox_dir(session)) {
             (Some(container), Some(dir)) if !bubblewrap::made(&dir) => {
                 Handle::adopt(container, dir)?.stop().await?;
             }
@@ -241,12 +247,7 @@ impl Backend for Containers {
     }
 
     async fn list(&self) -> anyhow::Result<Vec<SessionId>> {
-        // Podman cuts a filter's value at some characters, so the gateway's label is compared here.
-        let listed = self.engine.list(GATEWAY_LABEL).await.context("cannot list the containers")?;
-        let ours = listed.into_iter().filter_map(|container| {
-            let labels = container.labels.filter(|labels| labels.get(GATEWAY_LABEL) == Some(&self.gateway))?;
-            SessionId::parse(labels.get(SESSION_LABEL)?)
-        });
+        let ours = self.labelled(GATEWAY_LABEL).await?.map(|(session, _)| session);
         let (mut others, mut sessions) = (BTreeSet::from_iter(ours), self.files.sessions_with_sandbox_dirs()?);
         // A container that was handed over still has the label of the warm sandbox that it was.
         for session in &sessions {
@@ -258,7 +259,9 @@ impl Backend for Containers {
     }
 
     async fn adopt(&self, session: &SessionId) -> anyhow::Result<Option<Arc<dyn Sandbox>>> {
-        match (self.find(session).await?, self.files.sandbox_dir(session)) {
+        let filter = format!("{SESSION_LABEL}={}", handover::first_id(&self.files, session));
+        let container = self.labelled(&filter).await?.next().map(|(_, container)| container);
+        match (container, self.files.sandbox_dir(session)) {
             (_, Some(dir)) if bubblewrap::made(&dir) => return bubblewrap::adopt(dir).await.map(Some),
             (Some(container), Some(dir)) => return Handle::adopt(container, dir).map(Some),
             (None, Some(dir)) => remove_leftovers(dir).await?,

@@ -4,7 +4,16 @@ use rustix::process::Signal;
 
 use super::rig::Replicas;
 use crate::sessions::{HOLD, printed, release, shell};
-use crate::support::{Gate, NOTHING_WARM, Reply, eventually};
+use crate::support::{Client, Frames, Gate, NOTHING_WARM, Reply, eventually};
+
+/// Waits until a held turn's text is stored, and the stream's replica knows that. Only then can the stream outlive the
+/// session's owner.
+async fn until_held(stream: &mut Frames, replica: &Client, session: &str) {
+    stream.until_text("waiting").await;
+    let is_stored = async || replica.turns(session).await.pop()?["output"].as_str()?.contains("waiting").then_some(());
+    eventually("the text to be stored", is_stored).await;
+    replica.exec(session, "true").await;
+}
 
 #[tokio::test]
 async fn when_the_owner_is_killed_another_adopts_its_turns_and_clients_get_whole_replies() {
@@ -13,7 +22,7 @@ async fn when_the_owner_is_killed_another_adopts_its_turns_and_clients_get_whole
     // This one's client is at the replica that stays.
     let (mut staying, first) = shell(&replicas[0], "WORD=kept").await;
     let mut stream = staying.through(&replicas[1]).ask(line.as_str()).stream().await;
-    stream.until_text("waiting").await;
+    until_held(&mut stream, &replicas[1], &first).await;
 
     let gate = Gate::new();
     replicas.model.script({
@@ -46,7 +55,7 @@ async fn a_former_owner_that_comes_back_writes_nothing_and_ends() {
     for owner in 0..2 {
         let (mut chat, session) = shell(&replicas[owner], &format!("WORD=kept # {owner}")).await;
         let mut stream = chat.through(&replicas[2]).ask(format!("{HOLD}; echo $WORD")).stream().await;
-        stream.until_text("waiting").await;
+        until_held(&mut stream, &replicas[2], &session).await;
         turns.push((chat, session, stream));
     }
     replicas[0].signal(Signal::STOP);
@@ -79,7 +88,7 @@ async fn a_former_owner_that_comes_back_writes_nothing_and_ends() {
 async fn a_rolling_upgrade_fails_no_turn() {
     let mut replicas = Replicas::with(2, &format!("[sessions]\nshutdown_grace = '1s'{NOTHING_WARM}")).await;
     let (mut chat, session) = shell(&replicas[0], "WORD=kept").await;
-    chat.ask(format!("echo ran >> runs; {HOLD}; echo $WORD"));
+    chat.add("user", format!("echo ran >> runs; {HOLD}; echo $WORD"));
     let mut stream = chat.through(&replicas[1]).request().stream().await;
     stream.until_text("waiting").await;
     let (mut idle, _) = shell(&replicas[0], "echo one > file").await;

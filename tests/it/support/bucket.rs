@@ -133,8 +133,7 @@ impl Bucket {
     }
 
     pub fn upload(&self, key: &str, file: &Path) {
-        let content = format!("@{}", file.display());
-        let options = ["-XPUT", "-H", "content-type: application/octet-stream", "--data-binary", &content];
+        let options = ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--upload-file", file.to_str().unwrap()];
         SERVER.request(&format!("{}/gateway/{key}", self.name), &options).unwrap();
     }
 }
