@@ -17,7 +17,7 @@ use crate::telemetry::{Kind, Span, TraceContext};
 
 const HEADER: &str = "x-request-id";
 /// Probes and scrapers call these all day.
-const UNTRACED: [&str; 2] = ["/healthz", "/metrics"];
+const UNTRACED: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
 pub fn with_request_ids(router: Router) -> Router {
     let layers = ServiceBuilder::new()

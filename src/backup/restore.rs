@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use super::{DISCARD, Incomplete, Part, Reader, Rollback, Summary};
-use crate::blob::Storage;
+use crate::blob::Locations;
 use crate::checkpoint::{Checkpoints, LeftOut};
 use crate::config::{Config, Environment};
 use crate::id::SessionId;
@@ -65,7 +65,7 @@ pub async fn restore(
 fn is_data(name: &str) -> bool {
     name.starts_with(DATABASE_FILE)
         || is_key_file(name)
-        || Storage::DIRECTORIES.contains(&name)
+        || Locations::DIRECTORIES.contains(&name)
         || ["sessions", "sandboxes", sandbox::IDENTITY_FILE, DATABASE_ID_FILE].contains(&name)
 }
 
@@ -142,7 +142,7 @@ impl Restore<'_> {
     }
 
     async fn write_file(&self, name: &str, reader: &mut Reader<impl AsyncRead + Unpin>) -> anyhow::Result<()> {
-        let is_blob = name.split_once('/').is_some_and(|(top, _)| Storage::DIRECTORIES.contains(&top));
+        let is_blob = name.split_once('/').is_some_and(|(top, _)| Locations::DIRECTORIES.contains(&top));
         let is_plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_plain && (is_blob || is_key_file(name) || name == DATABASE_FILE), "a backup cannot have {name:?}");
         let path = self.data_dir.join(name);

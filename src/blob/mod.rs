@@ -1,8 +1,8 @@
 //! Files that the gateway keeps outside the database and outside every sandbox, such as large messages and checkpoints.
 
+mod locations;
 #[cfg(feature = "cluster")]
 mod s3;
-mod storage;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -12,12 +12,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+pub use locations::Locations;
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 pub use object_store::{Error, Result};
 use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutMode};
-pub use storage::Storage;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{RwLock, RwLockWriteGuard};
 

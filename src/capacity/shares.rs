@@ -15,7 +15,7 @@ use tokio::time::MissedTickBehavior;
 use super::{Capacity, Entry, Limit, NO_LIMIT, SlotUse, Standing};
 use crate::cluster::{Cluster, Notice, Topic};
 use crate::id::KeyId;
-use crate::store::{SlotRecord, SlotState, Store};
+use crate::store::{SharedSlotState, SlotRecord, Store};
 
 /// A replica that dies sends no notice.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ impl Topic for SlotsChanged {
 }
 
 /// This replica's rows, by their numbers.
-type Rows = BTreeMap<u64, (KeyId, SlotState)>;
+type Rows = BTreeMap<u64, (KeyId, SharedSlotState)>;
 
 impl Entry {
     /// The standing of a request that the key's limit across replicas holds back.
@@ -52,13 +52,13 @@ impl Entry {
         }
     }
 
-    fn row(&self) -> Option<(KeyId, SlotState)> {
+    fn row(&self) -> Option<(KeyId, SharedSlotState)> {
         let state = match self.held {
-            Some((SlotUse::Busy, _)) => SlotState::Busy,
-            Some((SlotUse::Idle, _)) => SlotState::Idle,
-            Some((SlotUse::Leaving, _)) => SlotState::Leaving,
-            None if self.share == Share::Given => SlotState::Busy,
-            None => SlotState::Waiting,
+            Some((SlotUse::Busy, _)) => SharedSlotState::Busy,
+            Some((SlotUse::Idle, _)) => SharedSlotState::Idle,
+            Some((SlotUse::Leaving, _)) => SharedSlotState::Leaving,
+            None if self.share == Share::Given => SharedSlotState::Busy,
+            None => SharedSlotState::Waiting,
         };
         (self.key_limit != NO_LIMIT).then(|| (self.key.clone(), state))
     }
@@ -161,19 +161,19 @@ fn changed_key(notice: Notice<SlotsChanged>) -> Option<KeyId> {
 
 /// The queue decides only about slots that wait or are idle.
 fn has_open_question(rows: &Rows, key: &KeyId) -> bool {
-    rows.values().any(|(own, state)| own == key && matches!(state, SlotState::Waiting | SlotState::Idle))
+    rows.values().any(|(own, state)| own == key && matches!(state, SharedSlotState::Waiting | SharedSlotState::Idle))
 }
 
-fn count(queue: &[SlotRecord], state: SlotState) -> usize {
+fn count(queue: &[SlotRecord], state: SharedSlotState) -> usize {
     queue.iter().filter(|row| row.state == state).count()
 }
 
 /// The answer to each row that waits. A row counts all before it, so one that has been given its share and does not show
 /// that yet is never overlooked.
 fn shares(queue: &[SlotRecord], limit: usize) -> impl Iterator<Item = (&SlotRecord, Share)> {
-    let held = queue.len() - count(queue, SlotState::Waiting);
-    let yielding = count(queue, SlotState::Idle) + count(queue, SlotState::Leaving);
-    let waiting = queue.iter().filter(|row| row.state == SlotState::Waiting);
+    let held = queue.len() - count(queue, SharedSlotState::Waiting);
+    let yielding = count(queue, SharedSlotState::Idle) + count(queue, SharedSlotState::Leaving);
+    let waiting = queue.iter().filter(|row| row.state == SharedSlotState::Waiting);
     waiting.zip(held..).map(move |(row, ahead)| match ahead.checked_sub(limit) {
         None => (row, Share::Given),
         Some(surplus) if surplus < yielding => (row, Share::Coming),
@@ -183,9 +183,9 @@ fn shares(queue: &[SlotRecord], limit: usize) -> impl Iterator<Item = (&SlotReco
 
 /// The idle rows that must make room, those first that have been idle longest.
 fn evicted(queue: &[SlotRecord], limit: usize) -> impl Iterator<Item = &SlotRecord> {
-    let mut idle: Vec<_> = queue.iter().filter(|row| row.state == SlotState::Idle).collect();
+    let mut idle: Vec<_> = queue.iter().filter(|row| row.state == SharedSlotState::Idle).collect();
     idle.sort_by_key(|row| row.since);
-    idle.into_iter().take((queue.len() - count(queue, SlotState::Leaving)).saturating_sub(limit))
+    idle.into_iter().take((queue.len() - count(queue, SharedSlotState::Leaving)).saturating_sub(limit))
 }
 
 #[cfg(test)]
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn the_queue_is_served_in_order_and_the_longest_idle_slots_make_room() {
-        use SlotState::*;
+        use SharedSlotState::*;
         let row = |(number, (state, since))| SlotRecord { replica: String::new(), number, state, since };
         let states = [(Idle, 9), (Waiting, 0), (Busy, 0), (Waiting, 0), (Idle, 1), (Leaving, 0), (Waiting, 0)];
         let queue: Vec<_> = (0..).zip(states).map(row).collect();

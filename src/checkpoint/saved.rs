@@ -37,8 +37,8 @@ impl Objects {
         let request = SaveRequest::Files { with_workspace, is_last: working_copy.is_none() };
         store.begin_saved_files(id, &self.key, working_copy).await?;
         let snapshot = self.ingest(link, Purpose::Save(id, &request)).await?;
-        if !snapshot.skipped.is_empty() {
-            tracing::debug!(skipped = ?snapshot.skipped, "some files are not saved");
+        if !snapshot.skipped.is_empty() && working_copy.is_none() {
+            tracing::warn!(skipped = ?snapshot.skipped, "some files of {id} are not saved");
         }
         let (mut files, mut sizes) = (snapshot.checkpoint, snapshot.sizes);
         // The profile may give the session its own workspace back.

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::ensure;
 
 use super::{Places, output, serve};
-use crate::blob::Storage;
+use crate::blob::Locations;
 use crate::config::{Config, Database};
 use crate::store::{DATABASE_FILE, Store};
 
@@ -50,7 +50,7 @@ pub async fn run(places: &Places) -> anyhow::Result<ExitCode> {
     if let Some((sessions, bucket)) = saved.zip(config.storage.as_ref()) {
         let plural = if sessions == 1 { "" } else { "s" };
         output::note(&format!("Moved the keys, the stored files and those of {sessions} session{plural} to {bucket}."));
-        unused.extend(Storage::DIRECTORIES.into_iter().chain(["sessions"]));
+        unused.extend(Locations::DIRECTORIES.into_iter().chain(["sessions"]));
     }
     if unused.is_empty() {
         output::note("There is nothing left to move.");
@@ -62,7 +62,7 @@ pub async fn run(places: &Places) -> anyhow::Result<ExitCode> {
 
 async fn copy_database(config: &Config, database: &Database, data_dir: &Path) -> anyhow::Result<Store> {
     // A wrong bucket is found before anything has changed.
-    let storage = Storage::open(config, data_dir).await?;
+    let storage = Locations::open(config, data_dir).await?;
     let source = Store::open(data_dir).await?;
     crate::mcp::clean_up_after_killed_commands(data_dir, &source).await;
     let copied = async {

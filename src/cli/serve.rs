@@ -104,7 +104,8 @@ async fn open(config: Arc<Config>, data_dir: &Path, store: Store, address: Socke
     // The others wait for a replica's answers from when it joins, so all that may take long comes before.
     let cluster = match store.coordination() {
         Some(database) => {
-            let joining = Joining { settings: &config.replica, data_dir, has_remote_sandboxes: !backend.can_clone() };
+            let joining =
+                Joining { settings: &config.replica, data_dir, has_remote_sandboxes: !backend.has_local_directories() };
             Box::pin(Cluster::join(database, joining)).await?
         }
         None => Cluster::alone(),

@@ -44,14 +44,14 @@ pub(super) struct Member {
     pub locks: HeldLocks,
     pub leases: Leases,
     pub notices: Notices,
-    standing: watch::Sender<Standing>,
+    heartbeats: watch::Sender<Heartbeats>,
     expelled: CancellationToken,
     /// It has left or been expelled.
     pub ended: CancellationToken,
 }
 
 #[derive(Clone, Copy)]
-struct Standing {
+struct Heartbeats {
     /// Nobody can have expelled it before then.
     sure_until: Instant,
     /// Since when every heartbeat has succeeded.
@@ -83,7 +83,7 @@ impl Cluster {
             peers: Peers::default(),
             locks: HeldLocks::default(),
             leases: Leases::default(),
-            standing: watch::Sender::new(Standing { sure_until, in_touch_since: None, is_oldest: false }),
+            heartbeats: watch::Sender::new(Heartbeats { sure_until, in_touch_since: None, is_oldest: false }),
             expelled: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
@@ -96,19 +96,19 @@ impl Cluster {
 
     /// Whether this replica does the periodic work that one should do for all. Two may think so for a moment.
     pub fn is_leader(&self) -> bool {
-        self.is_in_touch() && self.member.as_ref().is_none_or(|member| member.standing.borrow().is_oldest)
+        self.is_in_touch() && self.member.as_ref().is_none_or(|member| member.heartbeats.borrow().is_oldest)
     }
 
     /// Whether this replica is sure that it has not been expelled.
     pub fn is_in_touch(&self) -> bool {
-        self.member.as_ref().is_none_or(|member| member.standing.borrow().sure_until > Instant::now())
+        self.member.as_ref().is_none_or(|member| member.heartbeats.borrow().sure_until > Instant::now())
     }
 
     /// Waits for that. The database fences a replica's writes, and this comes before what it cannot fence, such as
     /// stopping a sandbox that another replica may have adopted.
     pub async fn in_touch(&self) {
         if let Some(member) = &self.member {
-            let _ = member.standing.subscribe().wait_for(|standing| standing.sure_until > Instant::now()).await;
+            let _ = member.heartbeats.subscribe().wait_for(|heartbeats| heartbeats.sure_until > Instant::now()).await;
         }
     }
 
@@ -143,17 +143,17 @@ impl Member {
             ticks.tick().await;
             let sent_at = Instant::now();
             match self.database.renew(&self.id, LIFE).await {
-                Ok(true) => self.standing.send_modify(|standing| {
-                    let since = standing.in_touch_since.filter(|_| standing.sure_until > Instant::now());
-                    standing.in_touch_since = since.or(Some(Instant::now()));
-                    standing.sure_until = sent_at + LIFE - MARGIN;
+                Ok(true) => self.heartbeats.send_modify(|heartbeats| {
+                    let since = heartbeats.in_touch_since.filter(|_| heartbeats.sure_until > Instant::now());
+                    heartbeats.in_touch_since = since.or(Some(Instant::now()));
+                    heartbeats.sure_until = sent_at + LIFE - MARGIN;
                 }),
                 Ok(false) => {
                     self.expelled.cancel();
                     return self.ended.cancel();
                 }
-                Err(error) => self.standing.send_modify(|standing| {
-                    if standing.in_touch_since.take().is_some() {
+                Err(error) => self.heartbeats.send_modify(|heartbeats| {
+                    if heartbeats.in_touch_since.take().is_some() {
                         tracing::warn!("this replica has lost touch with the database: {error:#}");
                     }
                 }),
@@ -174,7 +174,7 @@ impl Member {
     /// After the database has been away, every replica's time has run out. So a replica expels others only when they
     /// have had as long to come back as it has been back itself.
     async fn expel(&self) -> anyhow::Result<()> {
-        let Standing { in_touch_since, sure_until, .. } = *self.standing.borrow();
+        let Heartbeats { in_touch_since, sure_until, .. } = *self.heartbeats.borrow();
         if in_touch_since.is_some_and(|since| since.elapsed() >= LIFE) && sure_until > Instant::now() {
             for address in self.database.remove_expired().await? {
                 tracing::warn!("the replica at {address} has had no heartbeat, and is expelled");
@@ -185,7 +185,7 @@ impl Member {
 
     async fn look_around(&self) -> anyhow::Result<()> {
         let is_oldest = self.refresh_peers().await?.first() == Some(&self.id);
-        self.standing.send_modify(|standing| standing.is_oldest = is_oldest);
+        self.heartbeats.send_modify(|heartbeats| heartbeats.is_oldest = is_oldest);
         self.find_sessions_to_adopt().await?;
         self.drop_forgotten_locks().await
     }

@@ -102,7 +102,7 @@ pub trait Backend: Send + Sync {
 
     /// Whether all sessions' files are on one machine, so that a sandbox can be started for [`Cloning`], or be
     /// [handed over](Self::hand_over).
-    fn can_clone(&self) -> bool {
+    fn has_local_directories(&self) -> bool {
         false
     }
 

@@ -79,7 +79,7 @@ impl Sessions {
             sandbox.take_over(lease.fence()).await;
             return Ok(Some(sandbox));
         }
-        self.remove_unwanted(id, &*sandbox).await.map(|()| None)
+        self.remove_unwanted(id, sandbox).await.map(|()| None)
     }
 
     /// When a replica dies and one at another site takes its sessions, its sandboxes stay behind with no lease.
@@ -105,18 +105,19 @@ impl Sessions {
         let lease = self.services.cluster.try_unheld_lease(id).await?;
         let Some(_lease) = lease.filter(|lease| !lease.is_inherited()) else { return Ok(()) };
         match self.services.backend.adopt(id).await? {
-            Some(sandbox) => self.remove_unwanted(id, &*sandbox).await,
+            Some(sandbox) => self.remove_unwanted(id, sandbox).await,
             None => Ok(()),
         }
     }
 
-    async fn remove_unwanted(&self, id: &SessionId, sandbox: &dyn Sandbox) -> anyhow::Result<()> {
-        if self.store().session(id).await?.is_some() {
-            return sandbox.stop().await;
+    async fn remove_unwanted(&self, id: &SessionId, sandbox: Arc<dyn Sandbox>) -> anyhow::Result<()> {
+        if let Some(session) = self.store().session(id).await? {
+            Box::pin(self.stop_adopted(&session, sandbox)).await;
+            return Ok(());
         }
         // It may have been writing a template.
         self.store().withdraw_template(id).await?;
-        self.remove_orphan(id, sandbox).await
+        self.remove_orphan(id, &*sandbox).await
     }
 
     /// Removes a sandbox that has no session, such as a warm one, with its files.

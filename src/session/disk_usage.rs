@@ -156,7 +156,7 @@ impl Sessions {
     /// The workspace and the home. Those that are not on this machine count as they were last saved.
     async fn measure_files(&self, id: &SessionId) -> Result<[u64; 2], Failure> {
         let own = session_directory(&self.services.data_dir, id);
-        if self.services.has_scratch_directories() && !own.exists() {
+        if self.services.has_working_copies() && !own.exists() {
             return Ok(self.store().saved_files(id).await?.map_or([0, 0], |it| [it.workspace_bytes, it.home_bytes]));
         }
         measure(["workspace", "home"].map(|name| own.join(name))).await

@@ -32,7 +32,9 @@ impl Sessions {
     /// Returns false if that cannot be done, as on Kubernetes or if the owner cannot read a file.
     pub(super) async fn clone_workspace(&self, from: &SessionId, to: &SessionId, profile: &Profile) -> bool {
         // With a bucket, the source may be running on another machine.
-        if !self.services.backend.can_clone() || !self.services.has_newest_files(from).await.unwrap_or(false) {
+        if !self.services.backend.has_local_directories()
+            || !self.services.has_newest_files(from).await.unwrap_or(false)
+        {
             return false;
         }
         let (id, cloning) = (SessionId::random(), Some(Cloning { from: from.clone(), to: to.clone() }));

@@ -17,6 +17,7 @@ use super::demand::Demand;
 use super::machine::{Input, Preparation, SlotKind};
 use super::supervisor::LiveSandbox;
 use super::task::UnstoredSession;
+use super::working_copy::SaveContext;
 use super::workspace_setup::{SetUp, WorkspaceSetup};
 use super::{Services, Sessions, profile, repos};
 use crate::access::Caller;
@@ -170,9 +171,12 @@ impl ProfilePool {
         // Nothing is downloaded for a pool that nobody has asked for, until the agent is first used.
         let agent = &self.profile.agent;
         let found = install::find(agent, &self.config.agent(agent), &services.data_dir);
-        let mut may_start = self.profile.warm.is_some() || !matches!(found, Ok(None));
+        if self.profile.warm.is_none() && matches!(found, Ok(None)) {
+            self.wanted.notified().await;
+            tokio::time::sleep(REFILL_DELAY).await;
+        }
         loop {
-            while may_start {
+            loop {
                 let size = self.size(sessions);
                 self.ready.lock().truncate(size);
                 if self.ready.lock().len() == size {
@@ -195,7 +199,6 @@ impl ProfilePool {
                 () = tokio::time::sleep(REVIEW_INTERVAL), if may_change => {}
             }
             tokio::time::sleep(REFILL_DELAY).await;
-            may_start = true;
         }
     }
 
@@ -273,7 +276,7 @@ impl WarmSandbox {
         let (services, id) = (self.services.clone(), self.id.clone());
         self.services.tasks.spawn(async move {
             if let Some(sandbox) = sandbox {
-                sandbox.give_up_files();
+                sandbox.save_context().send_modify(SaveContext::give_up_files);
                 sandbox.stop(false).await;
             }
             services

@@ -20,8 +20,8 @@ use tracing::Instrument;
 
 use super::machine::{Input, LastOutput};
 use super::pool::WarmSandbox;
-use super::scratch::{Progress, WorkingCopy};
 use super::secrets::OwnSecrets;
+use super::working_copy::{SaveContext, WorkingCopy};
 use super::{Services, Sessions, grants, profile, reload, secrets};
 use crate::access::Caller;
 use crate::authority::Authority;
@@ -51,7 +51,7 @@ pub struct LiveSandbox {
     settings: watch::Sender<Settings>,
     /// Says that a warm sandbox has got its session.
     assigned: Arc<Notify>,
-    progress: watch::Sender<Progress>,
+    save_context: watch::Sender<SaveContext>,
     stop: CancellationToken,
     supervisor: AbortOnDropHandle<Option<McpStatus>>,
     trimmed_through: i64,
@@ -83,10 +83,10 @@ impl LiveSandbox {
         let settings = watch::Sender::new(profile::default_settings(&session.spec, &profile));
         let (stop, assigned) = (CancellationToken::new(), Arc::new(Notify::new()));
         let handle = Arc::<OnceLock<_>>::default();
-        let progress = watch::Sender::new(Progress::new(session));
+        let save_context = watch::Sender::new(SaveContext::new(session));
         let supervisor = SandboxSupervisor {
             sessions: sessions.clone(),
-            progress: progress.subscribe(),
+            save_context: save_context.subscribe(),
             working_copy: None,
             services: services.clone(),
             delegation_routes: sessions.delegation_routes(&session.id),
@@ -113,7 +113,7 @@ impl LiveSandbox {
             grant,
             settings,
             assigned,
-            progress,
+            save_context,
             stop,
             supervisor,
             trimmed_through: 0,
@@ -124,7 +124,7 @@ impl LiveSandbox {
     pub fn assign(&self, config: &Config, session: &SessionRecord, profile: &Profile, owner: &Caller) {
         self.grant.send_replace(profile::grant(config, session, profile, Some(owner.clone())));
         self.assigned.notify_one();
-        self.progress.send_modify(|progress| progress.session = session.clone());
+        self.save_context.send_modify(|save_context| save_context.session = session.clone());
         let settings = profile::default_settings(&session.spec, profile);
         if *self.settings.borrow() != settings {
             self.settings.send_replace(settings);
@@ -196,12 +196,12 @@ impl LiveSandbox {
 
     /// With a bucket, the agent's record is saved up to this turn.
     pub fn note_turn(&self, runner_id: &TurnId) {
-        self.progress.send_modify(|progress| progress.last_turn = Some(runner_id.clone()));
+        self.save_context.send_modify(|save_context| save_context.last_turn = Some(runner_id.clone()));
     }
 
-    /// Says that its files need not be saved when it stops.
-    pub fn give_up_files(&self) {
-        self.progress.send_modify(|progress| (progress.is_unwanted, progress.last_turn) = (true, None));
+    /// It reaches the supervisor during a stop too.
+    pub fn save_context(&self) -> watch::Sender<SaveContext> {
+        self.save_context.clone()
     }
 
     pub async fn stop(self, keep_logs: bool) -> LastOutput {
@@ -219,7 +219,7 @@ impl LiveSandbox {
 
 struct SandboxSupervisor {
     sessions: Sessions,
-    progress: watch::Receiver<Progress>,
+    save_context: watch::Receiver<SaveContext>,
     /// `None` with local storage.
     working_copy: Option<WorkingCopy>,
     services: Arc<Services>,
@@ -247,6 +247,11 @@ impl SandboxSupervisor {
         if let Some(warm) = warm.filter(|_| !stop.is_cancelled()) {
             self.sandbox = warm.hand_over(&self.session.id).await;
         }
+        // No stop may cut this short, or an adopted sandbox would end unsaved. If it fails, such a sandbox is left running.
+        if let Err(error) = Box::pin(self.open_working_copy()).await {
+            let _ = self.events.send(SandboxEvent::Exited(Exit::because(format!("{error:#}")))).await;
+            return None;
+        }
         let supervise = async {
             let exit = self.supervise().await.unwrap_or_else(|error| Exit::because(format!("{error:#}")));
             let _ = self.events.send(SandboxEvent::Exited(exit)).await;
@@ -267,13 +272,16 @@ impl SandboxSupervisor {
         servers.filter(|status| !status.servers.is_empty())
     }
 
+    async fn open_working_copy(&mut self) -> anyhow::Result<()> {
+        self.lease = Some(self.services.cluster.lease(&self.session.id).await?);
+        let (spec, is_adopted) = (profile::sandbox(&self.session, &self.profile, None), self.sandbox.is_some());
+        self.working_copy = WorkingCopy::open(&self.sessions, self.save_context.clone(), spec, is_adopted).await?;
+        Ok(())
+    }
+
     /// Ends when the sandbox does.
     async fn supervise(&mut self) -> anyhow::Result<Exit> {
-        self.lease = Some(self.services.cluster.lease(&self.session.id).await?);
-        // This comes first, so that an adopted sandbox is saved whatever else fails.
         let mut spec = profile::sandbox(&self.session, &self.profile, None);
-        self.working_copy =
-            WorkingCopy::open(&self.sessions, self.progress.clone(), spec.clone(), self.sandbox.is_some()).await?;
         let owner = self.grant.borrow().owner.clone();
         owner.iter().try_for_each(|owner| grants::check(owner, &self.session, &self.session.profile))?;
         let Services { data_dir, backend, cluster, .. } = &*self.services;

@@ -10,7 +10,7 @@ use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use moorage_protocol::failure::Failure;
 use moorage_protocol::id::TurnId;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -24,6 +24,7 @@ use super::machine::{
 use super::registry::Mailbox;
 use super::supervisor::LiveSandbox;
 use super::trace::SessionTrace;
+use super::working_copy::SaveContext;
 use super::{Delivery, RunnerGuard, Sessions, errors, profile};
 use crate::access::Caller;
 use crate::capacity::{Slot, Standing};
@@ -135,6 +136,8 @@ struct Task {
     log: EventLog,
     trace: Option<Box<SessionTrace>>,
     sandbox: Option<LiveSandbox>,
+    /// That of the sandbox that is stopping, whose save a deletion does not wait for.
+    last_save: Option<watch::Sender<SaveContext>>,
     /// Dropping it thaws the sandbox.
     freezer: Option<BoxStream<'static, Input>>,
     live_slot: Option<Slot>,
@@ -171,6 +174,7 @@ impl Task {
             machine,
             mailbox,
             sandbox: None,
+            last_save: None,
             freezer: None,
             live_slot: None,
             temporary_slot: None,
@@ -344,6 +348,9 @@ impl Task {
             }
             self.trace.iter_mut().for_each(|trace| trace.follow(&self.machine));
         }
+        if let Some(save) = self.last_save.take_if(|_| !self.machine.needs_files()) {
+            save.send_modify(SaveContext::give_up_files);
+        }
     }
 
     /// Passes a reloaded config on to the machine and the sandbox.
@@ -367,10 +374,9 @@ impl Task {
             Effect::ReleaseSlot(SlotClass::Live) => self.live_slot = None,
             Effect::ReleaseSlot(SlotClass::Temporary) => self.temporary_slot = None,
             Effect::UseSlot(used) => self.live_slot.iter().for_each(|slot| slot.set_use(used)),
-            Effect::StartSandbox(profile) => {
+            Effect::StartSandbox { profile, may_be_warm } => {
                 let (config, owner) = (self.machine.config().clone(), Some(self.owner.clone()));
-                // A sandbox that only serves files has no use for an agent.
-                let warm = self.live_slot.as_ref().and_then(|_| self.sessions.take_warm_to_wake(session, &profile));
+                let warm = may_be_warm.then(|| self.sessions.take_warm_to_wake(session, &profile)).flatten();
                 self.sandbox = Some(LiveSandbox::spawn(&self.sessions, config, session, profile, owner, None, warm));
             }
             Effect::StopSandbox { keep_logs } => self.stop_sandbox(keep_logs),
@@ -472,7 +478,7 @@ impl Task {
         self.cancel_link_work.cancel();
         self.cancel_file_job.cancel();
         let sandbox = self.sandbox.take();
-        sandbox.iter().filter(|_| !self.machine.needs_files()).for_each(LiveSandbox::give_up_files);
+        self.last_save = sandbox.as_ref().map(LiveSandbox::save_context);
         self.work.push(Box::pin(async move {
             Some(Input::Stopped(match sandbox {
                 Some(sandbox) => sandbox.stop(keep_logs).await,

@@ -59,7 +59,7 @@ impl Sessions {
         link: &RunnerClient,
         profile: &Profile,
     ) -> Result<(), Failure> {
-        let copied = if self.services.has_scratch_directories() {
+        let copied = if self.services.has_working_copies() {
             self.fill_from_template(template, tree, link).await
         } else if tree == Tree::Workspace && self.clone_workspace(template, session, profile).await {
             Ok(())
@@ -91,7 +91,7 @@ impl Sessions {
         let copy =
             |tree| self.in_helper_sandbox(id, profile, None, move |to| async move { copy_tree(tree, link, &to).await });
         let saved = async {
-            if self.services.has_scratch_directories() {
+            if self.services.has_working_copies() {
                 self.save_as_template(id, session, link).await?;
                 return self.store().use_template(id).await;
             }

@@ -125,6 +125,7 @@ impl Sessions {
         let finish = async {
             // A replica's clients may wait for other replicas, or for a turn that has yet to start. It serves them first.
             while services.cluster.is_shared() {
+                self.limits.live.evict_idle(usize::MAX);
                 tokio::time::sleep(DRAIN_PAUSE).await;
                 if self.clients.is_empty() {
                     break;

@@ -16,7 +16,7 @@ use crate::store::SessionRecord;
 
 impl Sessions {
     pub(super) fn take_warm_to_wake(&self, session: &SessionRecord, profile: &Arc<Profile>) -> Option<WarmSandbox> {
-        let has_local_files = self.services.backend.can_clone() && !self.services.has_scratch_directories();
+        let has_local_files = self.services.backend.has_local_directories() && !self.services.has_working_copies();
         (has_local_files && can_change_files(profile) && fits(session, profile))
             .then(|| self.pool.take_plain(profile))?
     }

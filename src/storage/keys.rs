@@ -1,7 +1,7 @@
 //! The secrets that are the same on every replica. They are in the bucket, and so apart from the database whose
 //! credentials the vault key encrypts. Each data directory has copies, which the gateway and the commands read.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -55,7 +55,6 @@ pub async fn fetch(bucket: &Blobs, data_dir: &Path) -> anyhow::Result<()> {
             Some(shared) => shared,
             None => create(bucket, &key.object(), (key.generate)()?.into()).await?,
         };
-        let path = data_dir.join(key.file);
         match key.read_copy(data_dir)? {
             Some(copy) if copy == shared => continue,
             // It may be all that can decrypt another database. Replicas that share the directory never find it missing.
@@ -66,14 +65,7 @@ pub async fn fetch(bucket: &Blobs, data_dir: &Path) -> anyhow::Result<()> {
             }
             None => {}
         }
-        let write = || {
-            // A temporary file has mode 0600.
-            let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-            file.write_all(&shared)?;
-            file.as_file().sync_all()?;
-            anyhow::Ok(file.persist(&path)?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
+        crate::kept_file::replace(data_dir, key.file, &shared)?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use tokio_util::io::ReaderStream;
 
 use super::{DATABASE_ID, TAKEN, attach_directory, create, keys, plainly, read};
 use crate::backup::files_below;
-use crate::blob::{Blobs, Storage};
+use crate::blob::{Blobs, Locations};
 use crate::checkpoint::{Checkpoints, Save};
 use crate::config::{Config, Environment};
 use crate::id::{KeyId, SessionId};
@@ -44,7 +44,7 @@ pub async fn migrate(config: &Config, data_dir: &Path, target: &Store) -> anyhow
         sandbox.stop().await?;
     }
     keys::upload(bucket, data_dir).await?;
-    for directory in Storage::DIRECTORIES {
+    for directory in Locations::DIRECTORIES {
         let paths = files_below(data_dir, directory).map_err(anyhow::Error::from);
         let copy = |path: std::path::PathBuf| async move {
             let copied = copy_blob(data_dir, &path, bucket).await;
@@ -98,7 +98,7 @@ struct Mover<'a> {
 impl Mover<'_> {
     /// An agent has written the files, so they are read in a sandbox. Returns false if there are none.
     async fn save(&self, id: SessionId, key: KeyId) -> anyhow::Result<bool> {
-        if self.backend.can_clone() && !sandbox::session_directory(self.data_dir, &id).exists() {
+        if self.backend.has_local_directories() && !sandbox::session_directory(self.data_dir, &id).exists() {
             return Ok(false);
         }
         // The config may no longer have the session's own profile, and any image will do.

@@ -2,15 +2,15 @@
 
 use super::sql::sql;
 use super::{Durability, Result, Store};
-use crate::blob::Storage;
+use crate::blob::Locations;
 
 impl Store {
     /// Call it before the store is cloned or used.
-    pub fn with_storage(self, storage: Storage) -> Self {
+    pub fn with_storage(self, storage: Locations) -> Self {
         Self { values: storage.values.clone(), storage, ..self }
     }
 
-    pub fn storage(&self) -> &Storage {
+    pub fn storage(&self) -> &Locations {
         &self.storage
     }
 

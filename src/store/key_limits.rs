@@ -15,14 +15,14 @@ pub struct SlotRecord {
     pub replica: String,
     /// Its replica's number for it.
     pub number: u64,
-    pub state: SlotState,
+    pub state: SharedSlotState,
     /// When it got that state, in microseconds.
     pub since: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum SlotState {
+pub enum SharedSlotState {
     Waiting,
     Busy,
     Idle,
@@ -69,7 +69,7 @@ impl Store {
     }
 
     /// Adds or changes some of a replica's slots, and deletes those that have no state.
-    pub async fn set_key_slots(&self, replica: &str, slots: &[(u64, KeyId, Option<SlotState>)]) -> Result<()> {
+    pub async fn set_key_slots(&self, replica: &str, slots: &[(u64, KeyId, Option<SharedSlotState>)]) -> Result<()> {
         let upsert =
             "INSERT INTO key_slots (replica_id, number, key_id, state, since) VALUES (?, ?, ?, ?, clock_timestamp())
                       ON CONFLICT (replica_id, number) DO UPDATE SET state = excluded.state, since = excluded.since";

@@ -59,7 +59,7 @@ pub use environments::{EnvironmentRecord, EnvironmentTemplateRecord};
 pub use error::from_blob;
 pub use events::EventRecord;
 pub use files::{FileFilter, FileRecord};
-pub use key_limits::{SlotRecord, SlotState};
+pub use key_limits::{SharedSlotState, SlotRecord};
 pub use keys::{KeyBudget, KeyLimits, KeyRecord};
 pub use listing::{Cursor, Filter, Order};
 pub use messages::{MessageRecord, MessageState, MessageWrite};
@@ -81,7 +81,7 @@ pub use words::Search;
 pub use writer::Durability;
 
 use self::writer::Writer;
-use crate::blob::{Blobs, Storage};
+use crate::blob::{Blobs, Locations};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -91,7 +91,7 @@ pub const DATABASE_FILE: &str = "moorage.db";
 pub struct Store {
     writer: Writer,
     readers: Readers,
-    storage: Storage,
+    storage: Locations,
     /// Those of the storage.
     values: Blobs,
     has_queued_webhook: Arc<tokio::sync::Notify>,
@@ -107,7 +107,7 @@ enum Readers {
 
 impl Store {
     fn new(writer: Writer, readers: Readers, data_dir: &Path) -> anyhow::Result<Self> {
-        let storage = Storage::local(data_dir)?;
+        let storage = Locations::local(data_dir)?;
         Ok(Self {
             writer,
             readers,

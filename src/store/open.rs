@@ -10,7 +10,7 @@ use sqlx::SqlSafeStr;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 
 use super::{Filter, Store};
-use crate::blob::Storage;
+use crate::blob::Locations;
 use crate::config::Config;
 
 /// In a data directory that has been used with PostgreSQL. It holds that database's id.
@@ -36,7 +36,7 @@ impl Store {
             "`moorage migrate` has not finished; run it again, or delete {} to stay with SQLite",
             data_dir.join(MIGRATION_FILE).display()
         );
-        let storage = Box::pin(Storage::open(config, data_dir)).await?;
+        let storage = Box::pin(Locations::open(config, data_dir)).await?;
         Ok(Self::open_database(config, data_dir, may_migrate).await?.with_storage(storage))
     }
 

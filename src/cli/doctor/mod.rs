@@ -76,7 +76,7 @@ pub async fn run(args: Args, places: &Places) -> anyhow::Result<ExitCode> {
         report.add("config", Status::Ok, format!("the default profile is {}", config.default_profile));
         database::check(&mut report, &config, &data_dir).await;
         if let Some(bucket) = &config.storage
-            && report.passes("storage", crate::blob::Storage::open(&config, &data_dir).await).is_some()
+            && report.passes("storage", crate::blob::Locations::open(&config, &data_dir).await).is_some()
         {
             report.add("storage", Status::Ok, format!("{bucket} can be listed and written"));
         }

@@ -129,7 +129,7 @@ impl Backend for Bubblewrap {
         }
     }
 
-    fn can_clone(&self) -> bool {
+    fn has_local_directories(&self) -> bool {
         true
     }
 

@@ -215,7 +215,7 @@ impl Backend for Containers {
         self.engine.memory.filter(is_elsewhere).map(|total| Memory { total, available: total }).or(own)
     }
 
-    fn can_clone(&self) -> bool {
+    fn has_local_directories(&self) -> bool {
         true
     }
 

@@ -104,7 +104,10 @@ pub enum Effect {
     ReleaseSlot(SlotClass),
     /// Says what the live slot is used for.
     UseSlot(SlotUse),
-    StartSandbox(Arc<Profile>),
+    StartSandbox {
+        profile: Arc<Profile>,
+        may_be_warm: bool,
+    },
     /// Answered by `Input::Stopped`. It also ends a preparation or a dispatch that is under way.
     StopSandbox {
         keep_logs: bool,

@@ -40,6 +40,8 @@ pub struct SandboxState {
     pub has_old_profile: bool,
     bytes_between_turns: usize,
     pub idle_since: Option<Instant>,
+    /// What that was before the gateway's own work, such as a backup, which is no use of the session.
+    idle_before_maintenance: Option<Instant>,
     pub freezer: FreezerState,
 }
 
@@ -167,8 +169,7 @@ impl Machine {
     }
 
     pub(super) fn borrower_deadline(&self) -> Option<Instant> {
-        let is_waiting = |borrower: &&Borrower| borrower.slot_class().is_some_and(|class| self.slots.is_waiting(class));
-        self.borrowers.iter().filter(is_waiting).map(|borrower| borrower.deadline).min()
+        self.borrowers.iter().filter_map(|it| self.slots.deadline(it.slot_class()?, it.deadline)).min()
     }
 
     pub(super) fn idle_deadline(&self) -> Option<Instant> {
@@ -198,8 +199,7 @@ impl Machine {
             _ => None,
         };
         for borrower in std::mem::take(&mut self.borrowers) {
-            let has_waited_enough = borrower.deadline <= self.now.instant;
-            let no_slot = || self.slots.refusal(borrower.slot_class()?, has_waited_enough);
+            let no_slot = || self.slots.refusal(borrower.slot_class()?, Some(borrower.deadline), self.now.instant);
             match cannot_run.clone().or_else(no_slot) {
                 Some(failure) => borrower.refuse(&failure),
                 None if borrower.responder.is_closed() => {}
@@ -249,7 +249,10 @@ impl Machine {
         {
             self.phase = Phase::Starting;
             self.state.session.status.runner_build = Some(build_id().to_owned());
-            self.effects.push(Effect::StartSandbox(profile));
+            // A sandbox that only serves files has no use for an agent. And a warm one would count the files that have
+            // broken the disk limit of the last as its own writes, since they are newer than it is.
+            let may_be_warm = self.slots.is_live() && self.state.session.status.exit.is_none();
+            self.effects.push(Effect::StartSandbox { profile, may_be_warm });
         }
         let is_running = !matches!(self.phase, Phase::Stopped | Phase::Stopping);
         if is_running && self.slots.is_live() && !self.sandbox.is_announced {
@@ -320,15 +323,17 @@ impl Machine {
             || self.sandbox.guards.iter().any(|&access| access.slot() != Some(SlotKind::Transfer))
             || !self.borrowers.is_empty()
             || self.phase == Phase::Preparing;
+        let idle_since = self.sandbox.idle_since.take().or(self.sandbox.idle_before_maintenance.take());
         if is_in_use {
-            self.sandbox.idle_since = None;
+            let mut accesses = self.borrowers.iter().map(|it| &it.access).chain(&self.sandbox.guards);
+            let is_maintenance = self.turn.is_none() && accesses.all(|&access| access == RunnerAccess::Maintain);
+            self.sandbox.idle_before_maintenance = idle_since.filter(|_| is_maintenance);
             return self.slots.set_use(SlotUse::Busy, &mut self.effects);
         }
         if self.sandbox.is_borrowed() {
-            self.sandbox.idle_since = None;
             return self.yield_slot_during_transfer();
         }
-        self.sandbox.idle_since.get_or_insert(self.now.instant);
+        self.sandbox.idle_since = idle_since.or(Some(self.now.instant));
         let must_stop = !self.slots.is_live()
             || self.slots.is_evicted()
             || ((self.sandbox.is_outdated || self.sandbox.has_old_profile) && self.phase == Phase::Ready)
@@ -352,7 +357,7 @@ impl Machine {
         if self.slots.is_held(SlotClass::Temporary) {
             self.slots.release(SlotClass::Live, &mut self.effects);
             self.sandbox.is_announced = false;
-        } else if self.slots.refusal(SlotClass::Temporary, true).is_some() {
+        } else if self.slots.refusal(SlotClass::Temporary, Some(self.now.instant), self.now.instant).is_some() {
             self.stop_sandbox(true);
         }
     }

@@ -1,9 +1,15 @@
 //! The slots that a session holds or awaits. It may have a sandbox only while it holds one.
 
+use std::time::Duration;
+
 use moorage_protocol::failure::{Code, Failure};
+use tokio::time::Instant;
 
 use super::{Effect, SlotClass, SlotKind};
 use crate::capacity::{Limit, SlotUse, Standing, too_many_waiting};
+
+/// How much longer a request waits for a slot that is being given up. Its holder may be saving files to a bucket.
+const HANDOVER_PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub struct HeldSlots {
@@ -42,16 +48,23 @@ impl HeldSlots {
         self.live == SlotState::Requested
     }
 
-    /// Whether the request waits for holders that are busy, which may take any time.
-    pub fn is_waiting(&self, class: SlotClass) -> bool {
-        matches!(self.state(class), SlotState::Known(Standing::Waiting(_)))
+    /// When someone is refused who would wait for busy holders `until` then. It is `None` if the request does not wait.
+    pub fn deadline(&self, class: SlotClass, until: Instant) -> Option<Instant> {
+        match self.state(class) {
+            SlotState::Known(Standing::Waiting(_)) => Some(until),
+            SlotState::Known(Standing::Promised) => Some(until + HANDOVER_PATIENCE),
+            _ => None,
+        }
     }
 
     /// Why someone who needs this slot does not get it.
-    pub fn refusal(&self, class: SlotClass, has_waited_enough: bool) -> Option<Failure> {
+    pub fn refusal(&self, class: SlotClass, until: Option<Instant>, now: Instant) -> Option<Failure> {
         let message = match (self.state(class), class) {
             (SlotState::Known(Standing::Refused), _) => return Some(too_many_waiting()),
-            _ if !has_waited_enough => return None,
+            _ if self.deadline(class, until?)? > now => return None,
+            (SlotState::Known(Standing::Promised), _) => {
+                "The session that is to make room for this one is still saving its files.".to_owned()
+            }
             (SlotState::Known(Standing::Waiting(_)), SlotClass::Temporary) => {
                 "Too many stopped sessions are having their files read or written.".to_owned()
             }

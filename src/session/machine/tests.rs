@@ -266,7 +266,7 @@ fn a_sandbox_that_dies_fails_a_turn_that_was_sent_and_is_replaced_for_one_that_w
     rig.submit(Delivery::Stream);
     rig.step(Input::Exited(Exit::because("killed")));
     rig.step(Input::Stopped(LastOutput::default()));
-    assert!(rig.take(|effect| matches!(effect, Effect::StartSandbox(_))) && rig.published_end().is_none());
+    assert!(rig.take(|effect| matches!(effect, Effect::StartSandbox { .. })) && rig.published_end().is_none());
     rig.connect(Vec::new());
     assert!(rig.take(|effect| matches!(effect, Effect::Dispatch { .. })));
 }
@@ -374,6 +374,46 @@ fn a_download_does_not_keep_a_live_slot_from_a_session_that_needs_one() {
         let goes_on = rig.take(|effect| matches!(effect, Effect::ReleaseSlot(SlotClass::Live)));
         assert_eq!((goes_on, rig.take(is_stop)), (transfer_slot == Standing::Granted, !goes_on));
     }
+}
+
+#[test]
+fn a_backup_does_not_put_hibernation_off() {
+    let mut rig = frozen();
+    let hibernates_at = rig.machine.idle_deadline();
+    rig.now.instant += Duration::from_hours(1);
+    let (responder, _answer) = oneshot::channel();
+    rig.step(Input::Borrow(RunnerAccess::Maintain, responder));
+    let guard = rig.effects.iter().find_map(|effect| if let Effect::Lend { id, .. } = effect { *id } else { None });
+    assert_eq!(rig.machine.idle_deadline(), None);
+    rig.step(Input::GuardReleased(guard.unwrap()));
+    assert_eq!(rig.machine.idle_deadline(), hibernates_at);
+}
+
+#[test]
+fn a_stop_that_does_not_end_holds_up_neither_the_queue_nor_an_interrupt_for_ever() {
+    let mut rig = Rig::stored(Origin::Stopped);
+    rig.standing = Standing::Promised;
+    rig.submit(Delivery::Stream);
+    rig.wait(119);
+    assert!(rig.published_end().is_none());
+    rig.wait(1);
+    assert_eq!(rig.failure(), (Code::TooManySessions, false));
+
+    let mut rig = frozen();
+    rig.wait(8 * 3600);
+    rig.submit(Delivery::Background);
+    rig.wait(3600);
+    rig.wait(60);
+    assert_eq!((rig.failure(), rig.machine.phase()), ((Code::TurnTimeout, false), Phase::Stopping));
+}
+
+#[test]
+fn a_session_whose_sandbox_was_killed_does_not_wake_in_a_warm_one() {
+    let mut rig = frozen();
+    rig.step(Input::Exited(Exit::because("over its disk limit")));
+    rig.step(Input::Stopped(LastOutput::default()));
+    rig.submit(Delivery::Stream);
+    assert!(rig.take(|effect| matches!(effect, Effect::StartSandbox { may_be_warm: false, .. })));
 }
 
 #[test]

@@ -249,7 +249,8 @@ impl Machine {
         let is_ignored = interruption.since + INTERRUPT_PATIENCE <= now;
         let is_sent = turn.is_sent;
         match self.phase {
-            Phase::Stopping => {}
+            // A stop can take long if it saves files, and a turn that the sandbox never had need not see its end.
+            Phase::Stopping if is_sent || !is_ignored => {}
             Phase::Stopped => self.cut_turn_short(),
             _ if !is_sent => self.cut_turn_short(),
             _ if is_ignored => self.stop_sandbox(false),
@@ -281,7 +282,7 @@ impl Machine {
         {
             return Some(failure);
         }
-        self.slots.refusal(SlotClass::Live, turn.slot_deadline(&self.config).is_some_and(|deadline| deadline <= now))
+        self.slots.refusal(SlotClass::Live, turn.slot_deadline(&self.config), now)
     }
 
     /// Moves a turn that is not interrupted towards the runner, and passes an interruption on.
@@ -326,10 +327,10 @@ impl Machine {
     pub(super) fn turn_deadline(&self) -> Option<Instant> {
         let turn = self.turn.as_ref()?;
         if let Some(interruption) = &turn.interruption {
-            return (self.phase != Phase::Stopping).then(|| interruption.since + INTERRUPT_PATIENCE);
+            return (self.phase != Phase::Stopping || !turn.is_sent).then(|| interruption.since + INTERRUPT_PATIENCE);
         }
         let time_limit = turn.paused_at.is_none().then_some(turn.deadline);
-        let for_slot = turn.slot_deadline(&self.config).filter(|_| self.slots.is_waiting(SlotClass::Live));
+        let for_slot = turn.slot_deadline(&self.config).and_then(|until| self.slots.deadline(SlotClass::Live, until));
         [time_limit, for_slot, turn.abandoned_at(&self.config), turn.explanation_due()].into_iter().flatten().min()
     }
 

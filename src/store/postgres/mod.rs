@@ -9,7 +9,6 @@ mod text;
 mod words;
 mod writer;
 
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -109,14 +108,6 @@ impl Store {
         };
         tried.await.with_context(|| format!("cannot use {database}"))
     }
-
-    /// What runs on these connections is not serialised with the store's writes, guarded or tried again.
-    pub fn postgres(&self) -> Option<&PgPool> {
-        match &self.readers {
-            Readers::Postgres(postgres) => Some(&postgres.pool),
-            Readers::Sqlite(_) => None,
-        }
-    }
 }
 
 fn options(database: &Database) -> anyhow::Result<PgConnectOptions> {
@@ -179,12 +170,5 @@ fn check_data_dir(data_dir: &Path, id: Option<&str>) -> anyhow::Result<()> {
 }
 
 fn write_id(data_dir: &Path, name: &str, id: &str) -> anyhow::Result<()> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(data_dir)?;
-        writeln!(file, "{id}")?;
-        file.as_file().sync_all()?;
-        file.persist(data_dir.join(name))?;
-        anyhow::Ok(std::fs::File::open(data_dir)?.sync_all()?)
-    };
-    write().with_context(|| format!("cannot write in {}", data_dir.display()))
+    crate::kept_file::replace(data_dir, name, format!("{id}\n").as_bytes())
 }

@@ -50,8 +50,11 @@ async fn a_kill_during_a_checkpoint_leaves_the_last_one_and_the_new_one_is_taken
     turn(&gateway, "echo 3 > f").await;
     assert_eq!(gateway.get("/sessions/s/files/f?turn=2").await.body(), "2\n");
     assert_eq!(gateway.get("/sessions/s/files/big?turn=2").await.bytes.len(), 100_000_000);
-    let stored = || super::on_host(gateway.data_dir(), "du -sm checkpoints | cut -f1").parse::<u32>().unwrap();
-    eventually("the unfinished pack to go", async || (stored() < 100).then_some(())).await;
+    // A replica leaves it for two hours, since it could be another's.
+    if gateway.database().is_none() {
+        let stored = || super::on_host(gateway.data_dir(), "du -sm checkpoints | cut -f1").parse::<u32>().unwrap();
+        eventually("the unfinished pack to go", async || (stored() < 100).then_some(())).await;
+    }
 }
 
 #[tokio::test]

@@ -130,3 +130,18 @@ async fn a_session_whose_machine_is_lost_goes_on_elsewhere_from_its_last_turn() 
         async || crate::sessions::processes::inside(replicas[0].data_dir(), &session).is_empty().then_some(());
     eventually("the old sandbox to end", is_gone).await;
 }
+
+#[tokio::test]
+async fn a_replica_that_is_stopping_saves_its_idle_sessions_while_it_still_has_a_client() {
+    let replicas = Replicas::apart(2, &format!("[sessions]\nshutdown_grace = '1h'{NOTHING_WARM}")).await;
+    let (mut idle, session) = shell(&replicas[0], "git init -q; echo log > .gitignore; echo kept > log").await;
+    let (mut busy, held) = shell(&replicas[0], "true").await;
+    let mut stream = busy.ask(HOLD).stream().await;
+    stream.until_text("waiting").await;
+
+    replicas[0].terminate();
+    replicas[1].wait_for_state(&session, "stopped").await;
+    assert_eq!(printed(&idle.through(&replicas[1]).say("cat log").await), "kept");
+    release(&replicas[1], &held).await;
+    assert_eq!(printed(&stream.finish().await), "waiting");
+}

@@ -197,3 +197,17 @@ async fn an_old_runner_is_kept_while_a_sandbox_runs_it_and_no_longer() {
     };
     eventually("the old runner to go", dropped).await;
 }
+
+#[tokio::test]
+async fn a_sandbox_gives_up_its_file_cache_and_keeps_its_processes() {
+    let gateway = Gateway::with(&(Engine::Bubblewrap.toml() + NOTHING_WARM)).await;
+    let id = session(&gateway, "shell").await;
+    sh(&gateway, &id, "head -c 32M /dev/urandom > file; sync file; sleep 999 >/dev/null 2>&1 & echo $! > pid").await;
+    let read_from_disk = async || {
+        let line = "kill -0 $(cat pid) && sh -c 'cat file >/dev/null; sed -n \"s/^read_bytes: //p\" /proc/$$/io'";
+        sh(&gateway, &id, line).await.parse::<u64>().unwrap()
+    };
+    assert!(read_from_disk().await < 16 << 20);
+    open(Engine::Bubblewrap, gateway.data_dir(), MOORAGE).await.reclaim_memory(&SessionId::parse(&id).unwrap()).await;
+    assert!(read_from_disk().await > 16 << 20, "this needs root, for cgroups, and a temporary directory on a disk");
+}

@@ -1,47 +1,15 @@
-//! What idle sandboxes give back: CPU time when they are frozen, and memory when that is short.
+//! The load on the machine, and what idle sandboxes give up when its memory is short.
 
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::BoxStream;
-use moorage_link::RunnerClient;
-use moorage_protocol::wire::Freeze;
-use tokio::io::AsyncReadExt;
-
 use super::Sessions;
-use super::machine::{FreezerState, Input};
 use crate::capacity::Load;
-use crate::id::SessionId;
 use crate::memory::Memory;
 
 /// The time between two looks at the memory, in which the last remedy takes effect.
 const MEMORY_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Sessions {
-    /// Freezes a sandbox until the stream is dropped, and tells the session's machine how that goes.
-    pub(super) fn freeze(&self, id: SessionId, link: RunnerClient, freeze: Freeze) -> BoxStream<'static, Input> {
-        let backend = self.services.backend.clone();
-        let mut is_short = self.limits.is_short_of_memory.subscribe();
-        let states = async_stream::stream! {
-            if let Ok(mut connection) = link.freeze(freeze).await {
-                let has_frozen = connection.read_u8().await.is_ok();
-                if has_frozen {
-                    yield FreezerState::Frozen;
-                    // Pages that are read back slow the next turn down, so they stay until their room is needed.
-                    let reclaim = async {
-                        if is_short.wait_for(|is_short| *is_short).await.is_ok() {
-                            backend.reclaim_memory(&id).await;
-                        }
-                        std::future::pending::<()>().await;
-                    };
-                    tokio::select! { _ = connection.read_u8() => {}, () = reclaim => {} }
-                }
-            }
-            yield FreezerState::Failed;
-        };
-        states.map(Input::Freezer).fuse().boxed()
-    }
-
     /// How `max_running` is being used.
     pub fn load(&self) -> Load {
         self.limits.live.load()

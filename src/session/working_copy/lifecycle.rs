@@ -27,7 +27,7 @@ const STORAGE_PAUSE: Duration = Duration::from_secs(5);
 
 /// What the session's task tells the sandbox's supervisor.
 #[derive(Clone)]
-pub struct Progress {
+pub struct SaveContext {
     /// A warm sandbox gets another key when a session takes it.
     pub session: SessionRecord,
     /// The runner's id of the last turn that has ended.
@@ -38,7 +38,7 @@ pub struct Progress {
 
 pub struct WorkingCopy {
     sessions: Sessions,
-    progress: watch::Receiver<Progress>,
+    context: watch::Receiver<SaveContext>,
     spec: Spec,
     name: String,
     state: State,
@@ -46,15 +46,19 @@ pub struct WorkingCopy {
 
 enum State {
     /// It lacks these files, or has only some of them.
-    Unfilled(SavedFiles),
+    Unfilled(Box<SavedFiles>),
     /// It has the newest files, but no runner has had them yet.
     Unused,
     InUse,
 }
 
-impl Progress {
+impl SaveContext {
     pub fn new(session: &SessionRecord) -> Self {
         Self { session: session.clone(), last_turn: None, is_unwanted: false }
+    }
+
+    pub fn give_up_files(&mut self) {
+        (self.is_unwanted, self.last_turn) = (true, None);
     }
 }
 
@@ -62,26 +66,26 @@ impl WorkingCopy {
     /// Finds out whether the directory or the adopted sandbox has the newest files. It changes none of them.
     pub async fn open(
         sessions: &Sessions,
-        progress: watch::Receiver<Progress>,
+        context: watch::Receiver<SaveContext>,
         spec: Spec,
         is_adopted: bool,
     ) -> anyhow::Result<Option<Self>> {
         let services = &sessions.services;
-        if !services.has_scratch_directories() || progress.borrow().session.spec.is_attached {
+        if !services.has_working_copies() || context.borrow().session.spec.is_attached {
             return Ok(None);
         }
         let name = services.name_working_copy(&spec.session).await?;
         // A pod's files end with it.
-        let is_there = is_adopted || services.backend.can_clone();
+        let is_there = is_adopted || services.backend.has_local_directories();
         let state = match services.store.saved_files(&spec.session).await? {
             Some(saved) if !is_there || !services.is_newest(&spec.session, &name, &saved).await? => {
-                State::Unfilled(saved)
+                State::Unfilled(Box::new(saved))
             }
             _ if is_adopted => State::InUse,
             _ => State::Unused,
         };
         let spec = Spec { is_ephemeral: true, ..spec };
-        Ok(Some(Self { sessions: sessions.clone(), progress, spec, name, state }))
+        Ok(Some(Self { sessions: sessions.clone(), context, spec, name, state }))
     }
 
     /// Clears the way for a new sandbox. Returns its spec, and an event if it has to go on from a checkpoint.
@@ -97,14 +101,15 @@ impl WorkingCopy {
         services.cluster.in_touch().await;
         services.backend.erase(&id).await?;
         self.name = services.name_working_copy(&id).await?;
-        if services.backend.can_clone() {
+        if services.backend.has_local_directories() {
             services.mark_unsynced(&id).await?;
         }
 
         let is_read_only = self.has_own_workspace() && self.spec.read_only_workspace && saved.workspace_bytes > 0;
         // A sandbox may start above its limit, so that files can be deleted, but it cannot grow there.
         let limit = services.backend.confinement(&self.spec.limits).disk.unwrap_or(u64::MAX);
-        let is_near_limit = services.backend.can_clone() && saved.workspace_bytes + saved.home_bytes > limit / 2;
+        let is_near_limit =
+            services.backend.has_local_directories() && saved.workspace_bytes + saved.home_bytes > limit / 2;
         if is_read_only || is_near_limit {
             self.spec.is_ephemeral = false;
             let helper = self.helper();
@@ -153,9 +158,9 @@ impl WorkingCopy {
 
     /// Saves the agent's record after each turn. No turn waits for that.
     pub async fn save_conversations<T>(&self, link: &RunnerClient) -> T {
-        let mut progress = self.progress.clone();
-        while progress.changed().await.is_ok() {
-            let Progress { session, last_turn: Some(turn), .. } = progress.borrow_and_update().clone() else {
+        let mut context = self.context.clone();
+        while context.changed().await.is_ok() {
+            let SaveContext { session, last_turn: Some(turn), .. } = context.borrow_and_update().clone() else {
                 continue;
             };
             let (sessions, link, name) = (self.sessions.clone(), link.clone(), self.name.clone());
@@ -180,7 +185,7 @@ impl WorkingCopy {
         let (backend, id) = (&self.sessions.services.backend, &self.spec.session);
         // A save takes long, and a replica that was out of touch meanwhile may have lost the session to another.
         let cluster = self.sessions.cluster();
-        let needs_saving = matches!(self.state, State::InUse) && !self.progress.borrow().is_unwanted;
+        let needs_saving = matches!(self.state, State::InUse) && !self.context.borrow().is_unwanted;
         let mut saved = None;
         if let Some(sandbox) = sandbox {
             if needs_saving {
@@ -192,7 +197,7 @@ impl WorkingCopy {
             }
         }
         // The directory has outlived its sandbox.
-        if needs_saving && saved.is_none() && (backend.can_clone() || !self.spec.is_ephemeral) {
+        if needs_saving && saved.is_none() && (backend.has_local_directories() || !self.spec.is_ephemeral) {
             let this = &self;
             cluster.in_touch().await;
             saved = Some(run_helper(&**backend, &self.helper(), |link| async move { this.save(&link).await }).await);
@@ -231,6 +236,9 @@ impl WorkingCopy {
             };
             let open = link.insert(open);
             let Err(failure) = self.save(open).await else { return Some(Ok(())) };
+            if self.context.borrow().is_unwanted {
+                return Some(Err(failure));
+            }
             if self.is_needed_elsewhere() && self.check_storage().await.is_err() {
                 tracing::warn!("the storage is away, so the sandbox is kept until its files are saved");
                 tokio::time::sleep(STORAGE_PAUSE).await;
@@ -262,7 +270,7 @@ impl WorkingCopy {
 
     /// Whether the session's next sandbox may be unable to see this one's directory.
     fn is_needed_elsewhere(&self) -> bool {
-        !self.sessions.services.backend.can_clone() || self.sessions.store().is_shared()
+        !self.sessions.services.backend.has_local_directories() || self.sessions.store().is_shared()
     }
 
     async fn check_storage(&self) -> anyhow::Result<()> {
@@ -272,7 +280,7 @@ impl WorkingCopy {
     }
 
     fn session(&self) -> SessionRecord {
-        self.progress.borrow().session.clone()
+        self.context.borrow().session.clone()
     }
 
     fn has_own_workspace(&self) -> bool {
@@ -294,8 +302,8 @@ impl Sessions {
         let config = self.config();
         let profile = profile::of(&config, session).ok().or_else(|| config.profiles.get(Environment::PROFILE).cloned());
         if let Some(profile) = profile {
-            let (_sender, progress) = watch::channel(Progress::new(session));
-            match WorkingCopy::open(self, progress, profile::sandbox(session, &profile, None), true).await {
+            let (_sender, context) = watch::channel(SaveContext::new(session));
+            match WorkingCopy::open(self, context, profile::sandbox(session, &profile, None), true).await {
                 Ok(Some(copy)) => return Box::pin(copy.close(Some(sandbox), None)).await,
                 Ok(None) => {}
                 Err(error) => return tracing::error!("cannot save the files of a sandbox: {error:#}"),

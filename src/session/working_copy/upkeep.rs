@@ -16,7 +16,7 @@ impl Sessions {
     pub(in crate::session) async fn settle_directories(self) {
         let services = &self.services;
         let mut pause = if services.cluster.is_shared() { FIRST_PAUSE } else { LONGEST_PAUSE };
-        while services.has_scratch_directories() && services.backend.can_clone() {
+        while services.has_working_copies() && services.backend.has_local_directories() {
             let entries = std::fs::read_dir(services.data_dir.join("sessions")).into_iter().flatten().flatten();
             let ids: Vec<_> = entries.filter_map(|entry| SessionId::parse(entry.file_name().to_str()?)).collect();
             for id in ids {

@@ -1,17 +1,17 @@
-//! With `storage` in a bucket, a sandbox's directory is scratch: a *working copy* of files that are kept as objects.
+//! With `storage` in a bucket, a sandbox's directory is only a *working copy* of files that are kept as objects.
 //!
 //! All files are saved after a preparation and when the sandbox stops. In between, each checkpoint and the agent's
 //! record of each turn are noted on top of that save, for the case that the sandbox is lost.
 
 mod directory;
+mod lifecycle;
 mod upkeep;
-mod working_copy;
 
+pub use lifecycle::{SaveContext, WorkingCopy};
 use moorage_link::RunnerClient;
 use moorage_protocol::checkpoint::Checkpoint;
 use moorage_protocol::failure::Failure;
 use moorage_protocol::files::Tree;
-pub use working_copy::{Progress, WorkingCopy};
 
 use super::profile::{self, WorkspaceKind};
 use super::{Services, Sessions};
@@ -22,14 +22,14 @@ use crate::store::SessionRecord;
 
 impl Services {
     /// Whether the files of sessions and templates are kept as objects. A `moorage mcp` command keeps none.
-    pub(super) fn has_scratch_directories(&self) -> bool {
+    pub(super) fn has_working_copies(&self) -> bool {
         self.store.storage().is_bucket() && self.holder.is_none()
     }
 
     /// Deletes the files of a session, a template or a warm sandbox that has no sandbox.
     pub(super) async fn erase_files(&self, id: &SessionId) -> anyhow::Result<()> {
         self.backend.erase(id).await?;
-        if self.has_scratch_directories() {
+        if self.has_working_copies() {
             self.store.forget_saved_files(id).await?;
         }
         Ok(())

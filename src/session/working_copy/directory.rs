@@ -27,10 +27,10 @@ const SYNC_DELAY: Duration = Duration::from_secs(35);
 impl Services {
     /// The name of the working copy that this gateway has, whether or not that is the newest.
     pub(super) async fn working_copy(&self, id: &SessionId) -> Result<Option<String>, Failure> {
-        if !self.has_scratch_directories() {
+        if !self.has_working_copies() {
             return Ok(None);
         }
-        if !self.backend.can_clone() {
+        if !self.backend.has_local_directories() {
             return Ok(Some(IN_POD.into()));
         }
         read(self.directory(id).join(NAME_FILE)).await
@@ -38,7 +38,7 @@ impl Services {
 
     /// The name of the working copy in a session's running sandbox, which may be another replica's.
     pub(super) async fn running_working_copy(&self, id: &SessionId) -> Result<Option<String>, Failure> {
-        if self.cluster.holds_lease(id) || !self.has_scratch_directories() {
+        if self.cluster.holds_lease(id) || !self.has_working_copies() {
             return self.working_copy(id).await;
         }
         Ok(self.store.saved_files(id).await?.and_then(|saved| saved.working_copy))
@@ -56,7 +56,7 @@ impl Services {
 
     /// Whether the session's directory here, if it has one, is the one to go on from.
     pub(in crate::session) async fn has_newest_files(&self, id: &SessionId) -> Result<bool, Failure> {
-        if !self.has_scratch_directories() {
+        if !self.has_working_copies() {
             return Ok(true);
         }
         match (self.working_copy(id).await?, self.store.saved_files(id).await?) {

@@ -8,7 +8,7 @@ use super::Blobs;
 use crate::config::Config;
 
 #[derive(Clone, Debug)]
-pub struct Storage {
+pub struct Locations {
     /// Large messages and events.
     pub values: Blobs,
     /// The contents of `/v1/files`.
@@ -19,7 +19,7 @@ pub struct Storage {
     bucket: Option<Blobs>,
 }
 
-impl Storage {
+impl Locations {
     /// The names of `values`, `files` and `packs`, in a data directory and in a bucket alike.
     pub const DIRECTORIES: [&str; 3] = ["values", "files", "checkpoints"];
 
