@@ -9,7 +9,9 @@ use crate::support::{Conversation, Gateway, NOTHING_WARM, Setup};
 
 const FEW: u32 = 100;
 const ROUNDS: u32 = 100;
-const DATABASES: [(&str, fn() -> Setup); 2] = [("SQLite", Setup::sqlite), ("PostgreSQL", Setup::postgres)];
+const DATABASES: [(&str, NewSetup); 2] = [("SQLite", Setup::sqlite), ("PostgreSQL", Setup::postgres)];
+
+type NewSetup = fn() -> Setup;
 
 /// A gateway with stored sessions, and one conversation that goes on.
 struct Subject {
@@ -53,7 +55,7 @@ pub async fn search() {
 }
 
 /// A gateway with few sessions and one with `count` take turns.
-async fn measure(setup: fn() -> Setup, count: u32, queries: &[&str]) -> [Subject; 2] {
+async fn measure(setup: NewSetup, count: u32, queries: &[&str]) -> [Subject; 2] {
     let has_words = queries.iter().any(|query| query.contains("q="));
     let mut subjects = [Subject::new(setup(), FEW, has_words).await, Subject::new(setup(), count, has_words).await];
     for round in 0..ROUNDS {

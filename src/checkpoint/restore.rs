@@ -1,6 +1,7 @@
 //! Changing a sandbox's files from one checkpoint to another. Only what differs is written.
 
 use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
 use bytes::Bytes;
@@ -48,7 +49,14 @@ impl Objects {
         if differences.is_empty() {
             return Ok(());
         }
-        Ok(link.change_files(tree, Body::from_stream(self.clone().frames(differences, contents))).await?)
+        // The link only knows that the body has broken off.
+        let cause = Arc::new(OnceLock::new());
+        let frames = self.clone().frames(differences, contents).inspect_err({
+            let cause = cause.clone();
+            move |failure| _ = cause.set(failure.clone())
+        });
+        let changed = link.change_files(tree, Body::from_stream(frames)).await;
+        changed.map_err(|error| cause.get().cloned().unwrap_or_else(|| error.into()))
     }
 
     /// The files and links to write, with their places if they are stored. They are in the order of those places, after

@@ -104,6 +104,12 @@ impl Cluster {
         })
     }
 
+    /// Whether a replica at another site owns the session, so that any sandbox of it here is an old one.
+    pub async fn runs_at_another_site(&self, session: &SessionId) -> Result<bool, Failure> {
+        let Some(member) = &self.member else { return Ok(false) };
+        Ok(patiently(|| member.database.owners_site(session)).await?.is_some_and(|site| site != member.site.name))
+    }
+
     /// Yields whenever another replica may have taken the session's lease.
     pub fn new_owners(&self, session: SessionId) -> impl Stream<Item = ()> + Send + use<> {
         futures::StreamExt::filter_map(self.subscribe::<Leased>(), move |notice| {

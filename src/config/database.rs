@@ -32,8 +32,10 @@ impl Database {
     pub fn parse(text: &str) -> Result<Self, String> {
         // A `/`, `?` or `#` in a password ends the part in which it belongs, and the rest would pass for harmless.
         let is_whole = |url: &Url| !url.path().contains('@') && url.fragment().is_none();
-        let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "postgres" | "postgresql"));
-        let Some(url) = url.filter(|url| url.has_authority() && is_whole(url)) else {
+        // The form for a socket, USER@/NAME?host=DIRECTORY, is no URL without a host. The query's takes its place.
+        let url = Url::parse(text.trim()).or_else(|_| Url::parse(&text.trim().replacen("@/", "@localhost/", 1)));
+        let url = url.ok().filter(|url| matches!(url.scheme(), "postgres" | "postgresql"));
+        let Some(mut url) = url.filter(|url| url.has_authority() && is_whole(url)) else {
             return Err(
                 "`database` must have the form postgres://USER:PASSWORD@HOST/NAME, with any `/`, `?` or `#` in \
                         the password written as %2F, %3F or %23"
@@ -43,6 +45,8 @@ impl Database {
         if url.query_pairs().any(|(name, _)| !PARAMETERS.contains(&&*name)) {
             return Err(format!("the query of `database` may only have these: {}", PARAMETERS.join(", ")));
         }
+        let name = url.path().trim_end_matches('/').to_owned();
+        url.set_path(&name);
         Ok(Self(url))
     }
 
@@ -70,6 +74,13 @@ impl fmt::Debug for Database {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_socket_and_a_trailing_slash_are_understood() {
+        let parse = |text| Database::parse(text).unwrap().expose_url().to_owned();
+        assert_eq!(parse("postgres://ana:pw@/main?host=/run/db"), "postgres://ana:pw@localhost/main?host=/run/db");
+        assert_eq!(parse("postgres://db/main/?sslmode=require"), "postgres://db/main?sslmode=require");
+    }
 
     #[test]
     fn the_password_is_never_shown() {

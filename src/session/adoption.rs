@@ -82,12 +82,12 @@ impl Sessions {
         self.remove_unwanted(id, sandbox).await.map(|()| None)
     }
 
-    /// When a replica dies and one at another site takes its sessions, its sandboxes stay behind with no lease.
+    /// When a replica dies and one at another site takes its sessions, its sandboxes stay behind.
     async fn sweep(self) {
         loop {
             let swept = async {
                 for id in self.services.backend.list().await? {
-                    self.remove_if_unleased(&id).await?;
+                    self.remove_if_left_over(&id).await?;
                 }
                 if self.services.cluster.is_leader() {
                     self.recover_without_sandboxes().await?;
@@ -99,9 +99,13 @@ impl Sessions {
         }
     }
 
-    async fn remove_if_unleased(&self, id: &SessionId) -> anyhow::Result<()> {
+    async fn remove_if_left_over(&self, id: &SessionId) -> anyhow::Result<()> {
         // While this is held, the session's own task starts no sandbox here.
         let Some(_unused) = self.services.sandbox_locks.exclusive(id.clone()).now_or_never() else { return Ok(()) };
+        if self.services.cluster.runs_at_another_site(id).await? {
+            let Some(old) = self.services.backend.adopt(id).await? else { return Ok(()) };
+            return old.stop().await;
+        }
         let lease = self.services.cluster.try_unheld_lease(id).await?;
         let Some(_lease) = lease.filter(|lease| !lease.is_inherited()) else { return Ok(()) };
         match self.services.backend.adopt(id).await? {

@@ -56,6 +56,9 @@ pub trait Coordination: Send + Sync {
     async fn unlock_others(&self, replica: &str, held: &[i64], below: i64) -> Result<()>;
 
     async fn owner(&self, session: &SessionId) -> Result<Option<String>>;
+
+    /// The site of the replica that holds a session's lease, once that has recovered the session.
+    async fn owners_site(&self, session: &SessionId) -> Result<Option<String>>;
     /// Returns `None` if another replica has the lease.
     async fn take_lease(&self, session: &SessionId, replica: &str, site: &str) -> Result<Option<LeaseRecord>>;
     /// Records that the session of an inherited lease has been recovered.

@@ -39,7 +39,8 @@ pub fn from_blob(error: crate::blob::Error) -> Failure {
     if causes.any(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) {
         return disk_full(&error);
     }
-    Failure::internal(description)
+    let message = "The gateway cannot use the storage that has its files. Its log has the cause.".into();
+    Failure { message, ..Failure::internal(description) }
 }
 
 /// Gives a failure that a taken name has caused a message that names it.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -18,6 +19,8 @@ use tokio::sync::watch;
 pub struct Pty {
     master: parking_lot::Mutex<Box<dyn MasterPty + Send>>,
     descriptor: OwnedFd,
+    /// That of the slave side.
+    pub path: PathBuf,
 }
 
 /// The slave side of a terminal, which the program uses.
@@ -37,8 +40,8 @@ pub fn open(rows: u16, cols: u16) -> anyhow::Result<(Pty, Tty)> {
     // SAFETY: `pair` keeps the descriptor open.
     let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
     rustix::io::ioctl_fionbio(&descriptor, true)?;
-    let tty = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(path)?;
-    Ok((Pty { master: pair.master.into(), descriptor }, Tty(tty)))
+    let tty = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(&path)?;
+    Ok((Pty { master: pair.master.into(), descriptor, path }, Tty(tty)))
 }
 
 impl Pty {
@@ -75,7 +78,10 @@ impl Tty {
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
         let tty = self.0.try_clone()?;
         let lead = move || {
-            rustix::process::setsid()?;
+            // SAFETY: it has no arguments. rustix takes its result for a process id, and gVisor may return 0.
+            if unsafe { libc::setsid() } < 0 {
+                return Err(io::Error::last_os_error());
+            }
             Ok(rustix::process::ioctl_tiocsctty(&tty)?)
         };
         // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.

@@ -1,6 +1,7 @@
 //! A program in a PTY.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -88,6 +89,11 @@ impl Terminal {
             reader.abort();
         });
         Ok(Self { keys, pty, leader, listener, status, signalled })
+    }
+
+    /// Programs open the terminal by this. Older versions of gVisor have no `/dev/tty`.
+    pub fn path(&self) -> &Path {
+        &self.pty.path
     }
 
     /// Subscribes to the output from now on. The program blocks if the receiver is kept but not read.

@@ -114,7 +114,7 @@ impl Machine {
             turn.interrupt(Some(undone_by_restore()), self.now.instant);
         }
         if status.state != State::Stopped && self.turn.as_ref().is_none_or(|turn| !turn.is_interrupted()) {
-            let exit = Exit::because("it was gone when the gateway started");
+            let exit = Exit::because("it could not be taken over after its gateway had ended");
             if let Some(turn) = &mut self.turn {
                 turn.interrupt(Some(sandbox_lost(&exit)), self.now.instant);
             }

@@ -141,6 +141,12 @@ impl Coordination for Coordinator {
         Ok(texts(&fetch(&self.pool, select.bind(session.to_string())).await?)?.pop())
     }
 
+    async fn owners_site(&self, session: &SessionId) -> Result<Option<String>> {
+        let select =
+            query("SELECT site FROM leases WHERE session_id = $1 AND replica_id IS NOT NULL AND NOT is_inherited");
+        Ok(texts(&fetch(&self.pool, select.bind(session.to_string())).await?)?.pop())
+    }
+
     async fn take_lease(&self, session: &SessionId, replica: &str, site: &str) -> Result<Option<LeaseRecord>> {
         let upsert = query(
             "INSERT INTO leases (session_id, replica_id, site) VALUES ($1, $2, $3)

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 pub(super) use reader::integer;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
@@ -98,7 +98,8 @@ impl Store {
     /// the connection is encrypted.
     pub async fn try_postgres(database: &Database, data_dir: &Path) -> anyhow::Result<(String, bool)> {
         let tried = async {
-            let mut connection = within(CONNECT_TIMEOUT, options(database)?.connect()).await?;
+            let mut connection =
+                within(CONNECT_TIMEOUT, options(database)?.connect()).await.map_err(explain_refusal)?;
             check_server(&mut connection).await?;
             check_data_dir(data_dir, installation_id(&mut connection).await.ok().as_deref())?;
             let select = "SELECT current_setting('server_version'), ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
@@ -117,13 +118,22 @@ fn options(database: &Database) -> anyhow::Result<PgConnectOptions> {
 }
 
 /// The database may be starting at the same time as the gateway.
-async fn wait_for_connection(options: &PgConnectOptions) -> sqlx::Result<PgConnection> {
+async fn wait_for_connection(options: &PgConnectOptions) -> anyhow::Result<PgConnection> {
     let mut retries = Retries::new();
     loop {
         match within(CONNECT_TIMEOUT, options.connect()).await {
             Err(error) if is_transient(&error) && retries.has_time() => retries.pause_after(&error).await,
-            connected => return connected,
+            connected => return connected.map_err(explain_refusal),
         }
+    }
+}
+
+/// The driver's own text has its cause twice, and a line of the server's source code.
+fn explain_refusal(error: sqlx::Error) -> anyhow::Error {
+    match error.as_database_error() {
+        Some(cause) if cause.code().as_deref() == Some("3D000") => anyhow!("{}; `createdb` makes it", cause.message()),
+        Some(cause) => anyhow!("{}", cause.message()),
+        None => anyhow!("{error}"),
     }
 }
 

@@ -47,6 +47,8 @@ async fn a_gateway_outlasts_a_crash_of_its_database_and_the_commands_know_where_
     let other = database.server().database();
     gateway.reconfigure(&format!("database = '{}'", other.url));
     assert_says(&gateway, SERVE, 1, "has been used with another database").await;
+    gateway.reconfigure(&format!("database = '{}'", other.url.replace("/test_", "/missing_")));
+    assert_says(&gateway, SERVE, 1, "does not exist; `createdb` makes it\n").await;
     gateway.reconfigure(&config);
 }
 

@@ -123,17 +123,16 @@ async fn a_session_whose_machine_is_lost_goes_on_elsewhere_from_its_last_turn() 
 
     // The machine comes back with a sandbox and files that are out of date.
     replicas[0].restart().await;
-    replicas[1].act(&session, "stop").await;
-    assert_eq!(printed(&chat.through(&replicas[0]).say("cat file").await), "one\ntwo");
-    replicas[0].act(&session, "stop").await;
     let is_gone =
         async || crate::sessions::processes::inside(replicas[0].data_dir(), &session).is_empty().then_some(());
     eventually("the old sandbox to end", is_gone).await;
+    replicas[1].act(&session, "stop").await;
+    assert_eq!(printed(&chat.through(&replicas[0]).say("cat file").await), "one\ntwo");
 }
 
 #[tokio::test]
 async fn a_replica_that_is_stopping_saves_its_idle_sessions_while_it_still_has_a_client() {
-    let replicas = Replicas::apart(2, &format!("[sessions]\nshutdown_grace = '1h'{NOTHING_WARM}")).await;
+    let mut replicas = Replicas::apart(2, &format!("[sessions]\nshutdown_grace = '1h'{NOTHING_WARM}")).await;
     let (mut idle, session) = shell(&replicas[0], "git init -q; echo log > .gitignore; echo kept > log").await;
     let (mut busy, held) = shell(&replicas[0], "true").await;
     let mut stream = busy.ask(HOLD).stream().await;

@@ -58,7 +58,8 @@ impl Shell {
         let mut chunks = terminal.listen();
         self.context.screen.show(format!("$ {}\r\n", command.lines().next().unwrap_or_default()).as_bytes());
         reply.acted = true;
-        terminal.press(&output.line_that_runs(COMMAND_FILE)).await;
+        let line = output.line_that_runs(COMMAND_FILE, terminal.path());
+        terminal.press(&line).await;
 
         let halt = reply.halt();
         let (mut steps, mut next_step) = (0, Instant::now());

@@ -1,5 +1,7 @@
 //! Extracts one command's output and exit status from everything that the shell's terminal prints.
 
+use std::path::Path;
+
 use vte::{Parser, Perform};
 
 use crate::reply::overlap;
@@ -31,9 +33,9 @@ impl Output {
 
     /// Returns the line to type to run `file`. The shell's prompt is set to an end marker too, because Ctrl+C and some
     /// errors make the shell skip the rest of the line. A line that has printed its own end marker clears the prompt.
-    pub fn line_that_runs(&self, file: &str) -> String {
-        let marker = &self.marker;
-        let print = |what| format!(r#"{{ command printf '\033{marker}%s\007' {what} >/dev/tty; }} 2>/dev/null"#);
+    pub fn line_that_runs(&self, file: &str, terminal: &Path) -> String {
+        let (marker, terminal) = (&self.marker, terminal.display());
+        let print = |what| format!(r#"{{ command printf '\033{marker}%s\007' {what} >{terminal}; }} 2>/dev/null"#);
         format!("PS1='{ESC}{marker}$?\x07'; {}; command . {file} </dev/null; {} && PS1=\n", print("begin"), print("$?"))
     }
 
