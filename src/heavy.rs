@@ -37,8 +37,10 @@ pub fn return_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these touch only the allocator's own state, under its locks.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, LIGHT_BYTES as i32);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, LIGHT_BYTES as i32);
+        // A long context fits. Fresh pages for each copy of it would take a fifth of the gateway's time in such a turn.
+        const REUSED_BYTES: i32 = 4 << 20;
+        libc::mallopt(libc::M_MMAP_THRESHOLD, REUSED_BYTES);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * REUSED_BYTES);
         libc::malloc_trim(0);
     }
 }

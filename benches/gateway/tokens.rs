@@ -26,8 +26,12 @@ async fn delays<const N: usize>(model: &Model, requests: [RequestBuilder; N]) ->
     for request in requests {
         let gates: Vec<Gate> = (0..=TOKENS).map(|_| Gate::new()).collect();
         model.push([gates.iter().fold(Reply::says("first"), |reply, gate| reply.wait(gate).text("tick"))]);
-        streams
-            .push((gates, eventsource_stream::Eventsource::eventsource(request.send().await.unwrap().bytes_stream())));
+        streams.push((
+            gates,
+            eventsource_stream::Eventsource::eventsource(
+                request.send().await.unwrap().error_for_status().unwrap().bytes_stream(),
+            ),
+        ));
     }
     for token in 0..TOKENS {
         for ((gates, frames), times) in streams.iter_mut().zip(&mut delays) {
@@ -69,7 +73,7 @@ pub async fn through_another_replica() {
     let config = format!("database = '{}'\n{PIPES}{NOTHING_WARM}", database.url);
     let owner = Setup::new().config(&config).start().await;
     let other = Setup::new().model(owner.model.clone()).data_dir(owner.data_dir()).config(&config).start().await;
-    owner.post("/sessions", json!({"model": "pipes", "name": "far"})).await.ok();
+    owner.post("/sessions", json!({"profile": "pipes", "name": "far"})).await.ok();
     owner.wait_for_state("far", "idle").await;
     let requests = [chat(&owner, "pipes"), chat(&other, "pipes").header("x-session-id", "far")];
     let [near, far] = delays(&owner.model, requests).await;

@@ -8,6 +8,7 @@ use moorage_protocol::turn::{Event, Outcome};
 use moorage_protocol::wire::Hello;
 use tokio::time::Instant;
 
+use super::teardown::stopped_on_request;
 use super::{
     Effect, FreezerState, GuardId, LastOutput, Machine, Phase, Preparation, Responder, SlotClass, SlotKind, respond,
 };
@@ -251,7 +252,8 @@ impl Machine {
             self.state.session.status.runner_build = Some(build_id().to_owned());
             // A sandbox that only serves files has no use for an agent. And a warm one would count the files that have
             // broken the disk limit of the last as its own writes, since they are newer than it is.
-            let may_be_warm = self.slots.is_live() && self.state.session.status.exit.is_none();
+            let was_killed = self.state.session.status.exit.as_ref().is_some_and(|exit| *exit != stopped_on_request());
+            let may_be_warm = self.slots.is_live() && !was_killed;
             self.effects.push(Effect::StartSandbox { profile, may_be_warm });
         }
         let is_running = !matches!(self.phase, Phase::Stopped | Phase::Stopping);

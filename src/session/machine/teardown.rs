@@ -112,7 +112,7 @@ impl Machine {
         let Some(teardown) = self.teardown.take() else { return };
         if teardown.stopped_by.is_some() {
             let status = &mut self.state.session.status;
-            status.exit.get_or_insert_with(|| Exit::because("stopped"));
+            status.exit.get_or_insert_with(stopped_on_request);
             status.stopped_by = teardown.stopped_by;
         }
         for (responder, was_alive) in teardown.stoppers {
@@ -142,4 +142,8 @@ impl Machine {
         }
         self.refuse_borrowers(&errors::no_session(self.state.session.id.as_str()));
     }
+}
+
+pub fn stopped_on_request() -> Exit {
+    Exit::because("stopped")
 }

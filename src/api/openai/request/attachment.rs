@@ -110,7 +110,13 @@ impl Source {
         let not_base64 = |cause| invalid(&format!("is not valid base64: {cause}"));
         if let Ok(url) = DataUrl::process(&text) {
             let subtype = url.mime_type().subtype.clone();
-            return Ok(Self::Data(url.decode_to_vec().map_err(not_base64)?.0, Some(subtype)));
+            // A client sends each image again with every turn, and the strict decoder is several times faster.
+            let body = text.split_once(',').filter(|(head, _)| head.ends_with(";base64"));
+            let bytes = match body.and_then(|(_, body)| BASE64_STANDARD.decode(body).ok()) {
+                Some(bytes) => bytes,
+                None => url.decode_to_vec().map_err(not_base64)?.0,
+            };
+            return Ok(Self::Data(bytes, Some(subtype)));
         }
         let scheme = text.trim_start().split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
         match (name, scheme.as_deref()) {
