@@ -6,6 +6,9 @@
 # What `make test` repeats on PostgreSQL, for the statements that tests/core does not reach. These need no engine.
 ON_POSTGRES = openai::conversations openai::files openai::webhooks fleet::costs checkpoints::faults
 
+# Tests spend part of their time waiting, so one more than there are cores runs at a time.
+test test-postgres: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
+
 run: build
 	@command -v bwrap >/dev/null || scripts/packages bwrap:bubblewrap || echo "Going on: Docker or Podman will do too."
 	cargo run --quiet --release --locked -- serve $(ARGS)
