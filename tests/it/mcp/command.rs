@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::rig::{FS, PROBE, Project, Running, call, config, has_container, initialize, initialized};
 use crate::sandbox::engines::Engine;
-use crate::support::{ADMIN_KEY, Client, Gateway, MOORAGE, Setup};
+use crate::support::{ADMIN_KEY, Client, Gateway, MOORAGE};
 
 #[tokio::test]
 async fn the_python_client_works_on_stdio() {
@@ -34,7 +34,7 @@ async fn the_end_of_stdin_removes_the_container_and_is_recorded() {
 
     let logs = project.program(MOORAGE).args(["logs", &session, "probe"]).output().await.unwrap();
     assert_eq!(String::from_utf8_lossy(&logs.stdout), "the probe is up, ahoy\n", "{logs:?}");
-    let row = Setup::new().data_dir(project.data_dir()).start().await.session(&session).await;
+    let row = project.gateway().await.session(&session).await;
     assert_eq!((&row["state"], &row["exit"]["code"]), (&json!("stopped"), &json!(0)));
 }
 
@@ -63,7 +63,7 @@ async fn it_serves_http_to_those_who_have_the_key_until_sigterm() {
 async fn several_run_at_once_and_a_gateway_that_starts_meanwhile_leaves_them_alone() {
     let project = Project::new(&config(Engine::Bubblewrap, &[PROBE]));
     let mut all = futures::future::join_all((0..3).map(|_| Running::ready(project.mcp(&[])))).await;
-    let gateway = Setup::new().data_dir(project.data_dir()).start().await;
+    let gateway = project.gateway().await;
     let session = all[0].session();
     let refusal = gateway.post(&format!("/sessions/{session}/stop"), json!({})).await;
     assert!(refusal.fails(409, "session_busy").contains("moorage mcp"));
@@ -88,7 +88,7 @@ async fn the_next_command_removes_what_a_killed_one_left() {
     next.close_stdin();
     next.exits_with(Some(0)).await;
     assert!(!has_container(Engine::Podman, &killed.session()).await);
-    let row = Setup::new().data_dir(project.data_dir()).start().await.session(&killed.session()).await;
+    let row = project.gateway().await.session(&killed.session()).await;
     assert_eq!(row["exit"]["reason"], "its `moorage mcp` was killed");
 }
 
@@ -96,7 +96,7 @@ async fn the_next_command_removes_what_a_killed_one_left() {
 async fn a_gateway_ends_the_session_of_a_killed_command_whoever_was_running_it() {
     let project = Project::new(&config(Engine::Bubblewrap, &[PROBE]));
     let alone = Running::ready(project.mcp(&[])).await;
-    let gateway = Setup::new().data_dir(project.data_dir()).start().await;
+    let gateway = project.gateway().await;
     let through_gateway = Running::ready(project.mcp(&[])).await;
     assert!(through_gateway.said.contains("on the gateway at"), "{}", through_gateway.said);
     for mut command in [alone, through_gateway] {

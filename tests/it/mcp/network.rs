@@ -17,7 +17,7 @@ use tokio::process::{Child, Command};
 
 use super::rig::{Project, Running, SCRIPTS};
 use crate::sandbox::engines::Engine;
-use crate::support::{Gateway, Reply, Setup, cache, within};
+use crate::support::{Gateway, Reply, cache, within};
 
 const INSIDE: &str = "MOORAGE_TEST_IN_NAMESPACE";
 const ENTER: &str = r#"
@@ -219,7 +219,7 @@ async fn a_command_without_a_gateway_keeps_the_policy_and_records_too() {
                   exec /mnt/mcp/node /mnt/probe.cjs']\nnetwork = ['www.origin.test']";
     let project = Project::new(&super::rig::config(Engine::Bubblewrap, &[server]));
     let mcp = Running::ready(project.mcp(&[])).await;
-    let (gateway, id) = (Setup::new().data_dir(project.data_dir()).start().await, mcp.session());
+    let (gateway, id) = (project.gateway().await, mcp.session());
     let logs = gateway.get(&format!("/sessions/{id}/logs?server=probe")).await.ok();
     assert!(logs["lines"][0].as_str().unwrap().starts_with("hellomoorage: other.test"));
     assert_eq!(connection(&gateway, &id, "www.origin.test").await["allowed"], true);

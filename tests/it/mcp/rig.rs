@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 
 use crate::sandbox::engines::{BASE_IMAGE, Engine};
-use crate::support::{ADMIN_KEY, MOORAGE, cache, within};
+use crate::support::{ADMIN_KEY, Gateway, MOORAGE, Setup, cache, postgres, within};
 
 pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp");
 pub const FS: &str = r#"mcp.fs = ["/mnt/mcp/node", "/mnt/mcp/node_modules/.bin/mcp-server-filesystem", "/workspace"]"#;
@@ -40,28 +40,39 @@ pub fn config(engine: Engine, servers: &[&str]) -> String {
 }
 
 /// A repository with its own config file, on a machine with no gateway and no provider.
-pub struct Project(TempDir);
+pub struct Project {
+    dir: TempDir,
+    database: Option<postgres::Database>,
+}
 
 impl Project {
     pub fn new(config: &str) -> Self {
-        let project = Self(tempfile::Builder::new().prefix("moorage-").tempdir().unwrap());
+        let dir = tempfile::Builder::new().prefix("moorage-").tempdir().unwrap();
+        let project = Self { dir, database: postgres::is_default().then(postgres::Database::new) };
         std::fs::create_dir(project.workspace()).unwrap();
         std::fs::write(project.workspace().join("moorage.toml"), config).unwrap();
         project
     }
 
     pub fn workspace(&self) -> PathBuf {
-        self.0.path().join("repository")
+        self.dir.path().join("repository")
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.0.path().join("data")
+        self.dir.path().join("data")
+    }
+
+    /// Starts a gateway on the same data.
+    pub async fn gateway(&self) -> Gateway {
+        let database = self.database.as_ref().map(|database| format!("database = '{}'", database.url));
+        Setup::sqlite().config(&database.unwrap_or_default()).data_dir(self.data_dir()).start().await
     }
 
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.0.path());
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.dir.path());
         command.env("MOORAGE_DATA_DIR", self.data_dir()).env("MOORAGE_API_KEY", ADMIN_KEY);
+        command.envs(self.database.iter().map(|database| ("MOORAGE_DATABASE", &database.url)));
         command.env("PYTHONDONTWRITEBYTECODE", "1").current_dir(self.workspace()).kill_on_drop(true);
         command
     }

@@ -192,7 +192,7 @@ async fn a_remote_mcp_server_gets_the_value_in_its_headers() {
 
     // `moorage mcp` has the value from its own file, and does not hand it to a gateway that lacks it.
     let project = Project::new(&(Engine::Bubblewrap.toml() + &config));
-    let _beside = Setup::new().data_dir(project.data_dir()).start().await;
+    let _beside = project.gateway().await;
     let mut command = project.mcp(&["--profile", "shell"]);
     command.env("REAL", VALUE).env("SSL_CERT_FILE", origin.authority());
     let mut client = Running::ready(command).await;
