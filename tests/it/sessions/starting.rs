@@ -36,8 +36,8 @@ async fn a_mistake_in_the_config_stops_the_start() {
 
 #[tokio::test]
 async fn only_one_gateway_opens_a_data_directory() {
-    let gateway = Gateway::start().await;
-    let log = Setup::new().data_dir(gateway.data_dir()).try_start().await.err().unwrap();
+    let gateway = Setup::sqlite().start().await;
+    let log = Setup::sqlite().data_dir(gateway.data_dir()).try_start().await.err().unwrap();
     assert!(log.contains("another gateway is using"), "{log}");
 }
 

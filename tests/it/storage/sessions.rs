@@ -83,7 +83,8 @@ async fn uploaded_files_and_large_messages_are_in_the_bucket_and_a_backup_is_ref
     assert_eq!(objects(&bucket, "values/").await, []);
 
     let backup = gateway.run(&["backup", "backup.tar"]).await;
-    assert!(!backup.status.success() && String::from_utf8_lossy(&backup.stderr).contains("own tools"), "{backup:?}");
+    let advice = if gateway.database().is_some() { "pg_dump" } else { "own tools" };
+    assert!(!backup.status.success() && String::from_utf8_lossy(&backup.stderr).contains(advice), "{backup:?}");
 }
 
 #[tokio::test]
