@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::agent::PIPES;
 use crate::bare::{self, Switches};
-use crate::figures::{RUNNER, Times, cpu, has_argument, memory, rest, target, target_at_least};
+use crate::figures::{RUNNER, Times, cpu, has_argument, memory, rest, target};
 use crate::processes;
 use crate::support::{Conversation, Gateway, Model, Reply};
 
@@ -59,6 +59,7 @@ impl Side {
         let inside = processes::inside(gateway.data_dir(), &chat.say("hello").await.session());
         let with = |part: &str| Vec::from_iter(inside.iter().copied().filter(|&pid| has_argument(pid, part)));
         let (cli, runner) = (with("\0--plugin-dir="), with(RUNNER));
+        assert_eq!((cli.len(), runner.len()), (1, 2), "the CLI, the runner and its init");
         let processes = vec![("CLI", cli), ("runner", runner), ("gateway", vec![gateway.pid() as i32])];
         Self { name, caller: Caller::Client(chat), processes, turns: 0 }
     }
@@ -246,8 +247,8 @@ pub async fn long_context() {
         }
         side.turn(model, 0).await;
         let call = model.last_call();
-        println!("{:<44} {} images, {} kB", side.name, call.blocks("image").len(), call.body.to_string().len() / 1000);
-        target_at_least("thousands of tokens in the context", call.tokens.total as f64 / 1000.0, 150.0);
+        println!("{:<44} {} tokens, {} kB", side.name, call.tokens.total, call.body.to_string().len() / 1000);
+        assert!(call.tokens.total >= 150_000 && call.blocks("image").len() == IMAGES);
     }
     model.skip_checks();
     row("a follow-up on that context", &mut sides, model, 0, 16, 1.1).await;
